@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "eaves/view.h"
+
+namespace eaves {
+
+struct RmsNormOptions {
+  double eps = 1e-6;
+  /// x is first added into it, in place, and what it then stores is normalised.
+  std::optional<MutableView> residual = std::nullopt;
+};
+
+/// out = x / sqrt(mean(x * x) + eps) * weight, along the last axis.
+void rms_norm(const View& x, const View& weight, const MutableView& out, const RmsNormOptions& options = {},
+              const Context& context = {});
+
+/// out = silu(gate) * up.
+void swiglu(const View& gate, const View& up, const MutableView& out, const Context& context = {});
+
+struct DecodeAttentionOptions {
+  /// (B, pages per sequence). Without it, sequence b owns page b.
+  std::optional<View> page_table = std::nullopt;
+  /// Attends only to so many of the latest tokens.
+  std::optional<std::int64_t> window = std::nullopt;
+  /// By default D^-0.5.
+  std::optional<double> scale = std::nullopt;
+  std::optional<Scalar> k_scale = std::nullopt;
+  std::optional<Scalar> v_scale = std::nullopt;
+};
+
+/// Attends one query per sequence, (B, Hq, D), to its first lengths[b] cached tokens.
+void decode_attention(const View& q, const View& k_cache, const View& v_cache, const View& lengths,
+                      const MutableView& out, const MutableView& out_lse,
+                      const DecodeAttentionOptions& options = {}, const Context& context = {});
+
+}  // namespace eaves

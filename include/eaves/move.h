@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "eaves/view.h"
+
+namespace eaves {
+
+struct CopyOptions {
+  std::optional<Scalar> alpha = std::nullopt;
+};
+
+/// out = x, bit for bit. With another float type or an alpha, out = alpha * x, rounded once.
+void copy(const View& x, const MutableView& out, const CopyOptions& options = {}, const Context& context = {});
+
+/// Axis i of out is axis axes[i] of x. Negative axes count from the end.
+void permute(const View& x, const Dims& axes, const MutableView& out, const Context& context = {});
+
+struct PermuteMatrixOptions {
+  bool inverse = false;
+};
+
+/// One of CUTLASS's GEMM layouts by name, such as "0213_row" with sizes {D1, D2}.
+void permute_matrix(const View& x, std::string_view layout, const Dims& sizes, const MutableView& out,
+                    const PermuteMatrixOptions& options = {}, const Context& context = {});
+
+/// The shape of the result of permute_matrix for an input of this shape.
+Dims permute_matrix_shape(const Dims& shape, std::string_view layout, const Dims& sizes,
+                          const PermuteMatrixOptions& options = {});
+
+struct ConcatOptions {
+  int axis = 0;
+};
+
+/// Joins the arrays along one axis.
+void concat(std::span<const View> arrays, const MutableView& out, const ConcatOptions& options = {},
+            const Context& context = {});
+
+}  // namespace eaves
