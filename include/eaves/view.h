@@ -12,8 +12,6 @@
 #include "eaves/device.h"
 #include "eaves/dtype.h"
 
-struct DLTensor;
-
 namespace eaves {
 
 inline constexpr int kMaxRank = 16;
@@ -76,7 +74,10 @@ class BasicView {
       : BasicView(span.data_handle(), per_axis(span.rank(), [&](auto axis) { return span.extent(axis); }),
                   per_axis(span.rank(), [&](auto axis) { return span.stride(axis); }), device) {}
 
-  BasicView(const DLTensor& tensor);
+  /// A view of a DLTensor. DLPack's struct has no tag, so it cannot be named here without its header.
+  template <class Tensor>
+    requires requires(const Tensor& tensor) { tensor.dtype.lanes; }
+  BasicView(const Tensor& tensor);
 
   /// Whatever can be written can be read.
   template <class Other>
