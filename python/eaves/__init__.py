@@ -1,0 +1,62 @@
+"""Bandwidth-bound tensor kernels for NVIDIA GPUs and CPUs.
+
+Every operation takes PyTorch, NumPy or CuPy arrays with any strides, and gives results of the same library on
+the same device. GPU work goes on that library's current stream. Arithmetic is done in the *compute type*,
+float32 (float64 for float64 data), and rounded once. Bad input raises TypeError or ValueError before anything
+is written.
+"""
+
+from eaves import _native, distributed
+from eaves._blas import axpy, dot, gemv, nrm2, scal
+from eaves._decoder import decode_attention, rms_norm, swiglu
+from eaves._frequencies import RopeFrequencies
+from eaves._move import concat, copy, permute, permute_matrix
+from eaves._rope import append_kv, rope, rope_append, rope_at
+from eaves._softmax import (
+    log_softmax,
+    logsumexp,
+    matmul_softmax,
+    merge_attention,
+    softmax,
+    softmax_apply,
+    softmax_backward,
+    softmax_finalize,
+    softmax_finalize_grouped,
+    softmax_partials,
+)
+from eaves._sum import add, column_sum
+
+__version__: str = _native.version
+
+__all__ = [
+    "RopeFrequencies",
+    "add",
+    "append_kv",
+    "axpy",
+    "column_sum",
+    "concat",
+    "copy",
+    "decode_attention",
+    "distributed",
+    "dot",
+    "gemv",
+    "log_softmax",
+    "logsumexp",
+    "matmul_softmax",
+    "merge_attention",
+    "nrm2",
+    "permute",
+    "permute_matrix",
+    "rms_norm",
+    "rope",
+    "rope_append",
+    "rope_at",
+    "scal",
+    "softmax",
+    "softmax_apply",
+    "softmax_backward",
+    "softmax_finalize",
+    "softmax_finalize_grouped",
+    "softmax_partials",
+    "swiglu",
+]

@@ -1,0 +1,47 @@
+"""The rest of a language model's decode step."""
+
+from eaves._dispatch import Array, run
+
+
+def rms_norm(
+    x: Array, weight: Array, *, eps: float = 1e-6, residual: Array | None = None, out: Array | None = None
+) -> Array:
+    """`x / sqrt(mean(x * x) + eps) * weight` along the last axis.
+
+    With `residual`, x is first added into it in place, and what it then stores is normalised.
+    """
+    return run("rms_norm", x, weight, eps, residual, out)
+
+
+def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
+    """`silu(gate) * up`. `out` may be gate or up."""
+    return run("swiglu", gate, up, out)
+
+
+def decode_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    lengths: Array,
+    *,
+    page_table: Array | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    out: tuple[Array | None, Array | None] | None = None,
+) -> tuple[Array, Array]:
+    """Attends one query per sequence, (B, Hq, D), to its first `lengths[b]` cached tokens.
+
+    Returns (value, lse); the lse is (B, Hq), ready for `merge_attention`.
+
+    Args:
+        k_cache, v_cache: (pages, page_size, H, D), where H divides Hq.
+        page_table: (B, pages per sequence). Without it, sequence b owns page b.
+        window: Attends only to so many of the latest tokens.
+        scale: By default D ** -0.5.
+        k_scale, v_scale: What an fp8 cache was divided by.
+    """
+    return run(
+        "decode_attention", q, k_cache, v_cache, lengths, page_table, window, scale, k_scale, v_scale, out
+    )

@@ -1,0 +1,24 @@
+"""Sends a call straight to C++ or, if PyTorch has to see it, through PyTorch's dispatcher."""
+
+import sys
+from typing import Any, TypeAlias, TypeVar
+
+from eaves._native import operations
+
+Array = TypeVar("Array")
+"""A torch.Tensor, a numpy.ndarray or a cupy.ndarray."""
+
+DType: TypeAlias = Any
+"""The array library's own type, or a name such as "bfloat16"."""
+
+
+def run(name: str, *arguments: Any) -> Any:
+    """Runs an operation on all of its arguments, in the order of its Python signature."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        result = operations[name](arguments, True)
+        if result is not NotImplemented:
+            return result
+    from eaves._torch import dispatch
+
+    return dispatch(name, arguments)

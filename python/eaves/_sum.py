@@ -1,0 +1,16 @@
+"""Sums of any floats, fp8 included."""
+
+from eaves._dispatch import Array, DType, run
+
+
+def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
+    """`a + b` for arrays of one type that broadcast against each other. `out` may be a or b."""
+    return run("add", a, b, out)
+
+
+def column_sum(x: Array, *, dtype: DType = None, accumulate: bool = False, out: Array | None = None) -> Array:
+    """Sums x over every axis but the last, as a bias gradient does.
+
+    The result has x's type (float32 for fp8) unless `dtype` or `out` says otherwise. `accumulate` adds to `out`.
+    """
+    return run("column_sum", x, dtype, accumulate, out)

@@ -1,0 +1,60 @@
+#include "eaves/decoder.h"
+
+#include "operation.h"
+
+namespace eaves::python {
+namespace {
+
+nb::object rms_norm(Call& call, Argument x, Argument weight, Argument eps, Argument residual, Argument out) {
+  const Input rows = call.input("x", x);
+  const Input gain = call.input("weight", weight);
+  RmsNormOptions options{.eps = call.number("eps", eps)};
+  if (!residual.is_none())
+    options.residual = static_cast<const MutableView&>(call.in_place("residual", residual));
+  const Output target = call.output("out", out, {.like = rows});
+  call.run([&](const Context& context) { eaves::rms_norm(rows, gain, target, options, context); });
+  return target.object;
+}
+
+nb::object swiglu(Call& call, Argument gate, Argument up, Argument out) {
+  const Input gates = call.input("gate", gate);
+  const Input values = call.input("up", up);
+  const Output target = call.output("out", out, {.like = gates});
+  call.run([&](const Context& context) { eaves::swiglu(gates, values, target, context); });
+  return target.object;
+}
+
+nb::object decode_attention(Call& call, Argument q, Argument k_cache, Argument v_cache, Argument lengths,
+                            Argument page_table, Argument window, Argument scale, Argument k_scale,
+                            Argument v_scale, Argument out) {
+  const Input queries = call.input("q", q);
+  const Input keys = call.input("k_cache", k_cache);
+  const Input values = call.input("v_cache", v_cache);
+  const Input cached = call.input("lengths", lengths);
+  DecodeAttentionOptions options{.page_table = call.optional_input("page_table", page_table),
+                                 .k_scale = call.optional_scalar("k_scale", k_scale),
+                                 .v_scale = call.optional_scalar("v_scale", v_scale)};
+  if (!window.is_none()) options.window = call.integer("window", window);
+  if (!scale.is_none()) options.scale = call.number("scale", scale);
+  const std::int64_t batch = extent(queries.shape(), 0);
+  const std::int64_t heads = extent(queries.shape(), 1);
+  const auto [first, second] = call.pair(out);
+  const Output value =
+      call.output("out[0]", first, {.like = queries, .shape = {batch, heads, extent(values.shape(), -1)}});
+  const Output lse =
+      call.output("out[1]", second, {.like = queries, .shape = {batch, heads}, .type = compute_type(queries)});
+  call.run([&](const Context& context) {
+    eaves::decode_attention(queries, keys, values, cached, value, lse, options, context);
+  });
+  return nb::make_tuple(value.object, lse.object);
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& module) {
+  define<rms_norm>(module, "rms_norm");
+  define<swiglu>(module, "swiglu");
+  define<decode_attention>(module, "decode_attention");
+}
+
+}  // namespace eaves::python

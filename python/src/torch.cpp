@@ -1,0 +1,156 @@
+// PyTorch tensors, through DLPack's C exchange API.
+#include <dlpack/dlpack.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "eaves/error.h"
+#include "library.h"
+
+namespace eaves::python {
+namespace {
+
+const DLPackExchangeAPI* exchange_api(nb::handle torch) {
+  const nb::object capsule = nb::getattr(torch.attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    const auto* header =
+        static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+    if (header != nullptr) return reinterpret_cast<const DLPackExchangeAPI*>(header);
+  }
+  throw TypeError(std::string("eaves needs PyTorch 2.10 or later, got ") +
+                  nb::str(torch.attr("__version__")).c_str());
+}
+
+bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+
+/// Scratch from PyTorch's caching allocator, which knows its streams and its graphs' private pools.
+class CachingAllocator final : public Allocator {
+ public:
+  explicit CachingAllocator(const DLPackExchangeAPI* api) : api_(api) {}
+
+  void* allocate(std::size_t bytes, Device device, CUstream_st* /*the current stream*/) override {
+    auto size = static_cast<std::int64_t>(bytes);
+    DLTensor prototype{};
+    prototype.device = {kDLCUDA, device.index};
+    prototype.ndim = 1;
+    prototype.dtype = {kDLUInt, 8, 1};
+    prototype.shape = &size;
+    DLManagedTensorVersioned* tensor = nullptr;
+    if (api_->managed_tensor_allocator(&prototype, &tensor, nullptr, set_error) != 0) throw nb::python_error();
+    live_.push_back(tensor);
+    return tensor->dl_tensor.data;
+  }
+
+  void deallocate(void* memory, Device /*device*/, CUstream_st* /*stream*/) noexcept override {
+    const auto found = std::ranges::find(live_, memory, [](auto* tensor) { return tensor->dl_tensor.data; });
+    if (found == live_.end()) return;
+    DLManagedTensorVersioned* tensor = *found;
+    live_.erase(found);
+    tensor->deleter(tensor);
+  }
+
+ private:
+  static void set_error(void* /*context*/, const char* /*kind*/, const char* message) {
+    PyErr_SetString(nb::module_::import_("torch").attr("OutOfMemoryError").ptr(), message);
+  }
+
+  const DLPackExchangeAPI* api_;
+  static inline thread_local std::vector<DLManagedTensorVersioned*> live_;
+};
+
+class Torch final : public Library {
+ public:
+  explicit Torch(nb::handle torch)
+      : Library("a PyTorch tensor", torch.attr("Tensor")), torch_(nb::borrow(torch)) {}
+
+  Imported import(nb::handle array) override {
+    DLTensor tensor;
+    if (api_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      throw NeedsDispatcher();
+    }
+    const auto is_zero = [](std::int64_t size) { return size == 0; };
+    if (tensor.data == nullptr && std::none_of(tensor.shape, tensor.shape + tensor.ndim, is_zero)) {
+      throw NeedsDispatcher();
+    }
+    return {.view = tensor};
+  }
+
+  // The exchange API allocates faster, but its tensors cannot be resized and ignore record_stream.
+  nb::object empty(const Input& like, const Dims& shape, nb::handle dtype) override {
+    const bool same_layout = shape == like.shape() && like.strides() == contiguous_strides(shape);
+    PyObject* keywords = dtype.is_valid() ? dtype_keyword_.ptr() : nullptr;
+    if (same_layout) {  // the cheaper of the two calls
+      const std::array arguments{like.object.ptr(), dtype.ptr()};
+      return own(PyObject_Vectorcall(empty_like_.ptr(), arguments.data(), 1, keywords));
+    }
+    const nb::object sizes = to_tuple(shape);
+    const std::array arguments{like.object.ptr(), sizes.ptr(), dtype.ptr()};
+    return own(PyObject_Vectorcall(new_empty_.ptr(), arguments.data(), 2, keywords));
+  }
+
+  // In place, because autograd restricts writes to a result that is a view.
+  nb::object transposed(nb::handle array) override { return array.attr("transpose_")(-1, -2); }
+
+  Context context(Device gpu) override {
+    void* stream = nullptr;
+    if (api_->current_work_stream(kDLCUDA, gpu.index, &stream) != 0) throw nb::python_error();
+    return {.stream = static_cast<CUstream_st*>(stream), .allocator = &allocator_};
+  }
+
+  bool is_intercepted() override {
+    return PyLong_AsLong(own(PyObject_CallNoArgs(dispatch_modes_.ptr())).ptr()) > 0 ||
+           PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.ptr(), current_level_.ptr())).ptr()) >= 0;
+  }
+
+  bool is_tracked(nb::handle array) override {
+    if (!array.type().is(array_type_) && !array.type().is(parameter_type_)) return true;
+    return is_true(own(PyObject_GetAttr(array.ptr(), requires_grad_.ptr()))) &&
+           is_true(own(PyObject_CallNoArgs(is_grad_enabled_.ptr())));
+  }
+
+  nb::object materialized(nb::handle array, DType type) override {
+    const bool may_be_complex = type > DType::bytes2;
+    if (is_true(own(PyObject_CallOneArg(is_neg_.ptr(), array.ptr()))) ||
+        (may_be_complex && is_true(array.attr("is_conj")()))) {
+      return array.attr("resolve_conj")().attr("resolve_neg")();
+    }
+    return {};
+  }
+
+  void mark_written(nb::handle array) override {
+    own(PyObject_CallOneArg(increment_version_.ptr(), own(PyTuple_Pack(1, array.ptr())).ptr()));
+  }
+
+ private:
+  nb::object find_dtype(nb::handle name_or_type) override {
+    nb::object found = nb::borrow(name_or_type);
+    if (nb::isinstance<nb::str>(name_or_type)) found = nb::getattr(torch_, name_or_type, nb::none());
+    return found.type().is(torch_.attr("dtype")) ? found : nb::object();
+  }
+
+  // Looked up once: an eager call has about two microseconds to spend here.
+  nb::object torch_;
+  const DLPackExchangeAPI* api_ = exchange_api(torch_);
+  CachingAllocator allocator_{api_};
+  nb::object parameter_type_ = torch_.attr("nn").attr("Parameter");
+  nb::object empty_like_ = torch_.attr("empty_like");
+  nb::object new_empty_ = array_type_.attr("new_empty");
+  nb::object is_neg_ = array_type_.attr("is_neg");
+  nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
+  nb::object increment_version_ = torch_.attr("_C").attr("_increment_version");
+  nb::object dispatch_modes_ = torch_.attr("_C").attr("_len_torch_dispatch_stack");
+  nb::object forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
+  nb::object current_level_ = interned("_current_level");
+  nb::object requires_grad_ = interned("requires_grad");
+  nb::object dtype_keyword_ = nb::make_tuple(interned("dtype"));
+};
+
+}  // namespace
+
+Library* make_torch(nb::handle module) { return new Torch(module); }
+
+}  // namespace eaves::python
