@@ -13,8 +13,8 @@ namespace eaves {
 
 using std::int64_t;
 
-/// permute_matrix splits two axes into five.
-inline constexpr int kMaxAxes = kMaxRank + 3;
+/// permute_matrix splits two axes into five, and an underaligned element is moved along one more.
+inline constexpr int kMaxAxes = kMaxRank + 4;
 
 /// A loop nest over several arrays, outermost axis first. Unit axes are dropped and neighbours merged
 /// where every array allows, but one axis always remains.
