@@ -1,0 +1,132 @@
+#pragma once
+
+// From a flat index to offsets in strided arrays, with no division instruction.
+
+#include "cuda/device/pack.cuh"
+#include "problem/operand.h"
+
+namespace eaves::cuda {
+
+/// Divides any number in [0, 2^63) by a positive one that the host knows.
+class Divisor {
+ public:
+  struct Result {
+    int64_t quotient;
+    int64_t remainder;
+  };
+
+  Divisor() = default;
+  explicit Divisor(int64_t value)
+      : value_(value), shift_(static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1)))) {
+    multiplier_ = static_cast<uint64_t>(ceil_div(__uint128_t{1} << (63 + shift_), value));
+  }
+
+  [[nodiscard]] constexpr int64_t value() const { return value_; }
+  [[nodiscard]] EAVES_DEVICE Result divide(int64_t number) const {
+    const auto quotient =
+        static_cast<int64_t>(__umul64hi(multiplier_, 2 * static_cast<uint64_t>(number)) >> shift_);
+    return {quotient, number - quotient * value_};
+  }
+
+ private:
+  uint64_t multiplier_;
+  int64_t value_;
+  int shift_;
+};
+
+template <int Arrays>
+using Offsets = std::array<int64_t, Arrays>;
+
+/// Axes for the device, innermost first. Pass it in a __grid_constant__ parameter.
+template <int Arrays>
+struct Indexer {
+  struct Axis {
+    Divisor size;
+    int64_t stride[Arrays];
+  };
+  int rank;
+  Axis axis[kMaxAxes];
+
+  Indexer() = default;
+  explicit Indexer(const Axes<Arrays>& axes) : rank(axes.rank) {
+    for (int i = 0; i < rank; ++i) {
+      axis[i].size = Divisor(std::max<int64_t>(1, axes.size[rank - 1 - i]));
+      for (int array = 0; array < Arrays; ++array) axis[i].stride[array] = axes.stride[array][rank - 1 - i];
+    }
+  }
+
+  /// The offsets of an index over the axes from `first` outwards.
+  EAVES_DEVICE Offsets<Arrays> operator()(int64_t index, int first = 0) const {
+    Offsets<Arrays> offsets{};
+    const auto advance = [&](const Axis& along, int64_t steps) {
+#pragma unroll
+      for (int array = 0; array < Arrays; ++array) offsets[array] += steps * along.stride[array];
+    };
+    if (rank == first + 1) {
+      advance(axis[first], index);
+      return offsets;
+    }
+#pragma unroll 1
+    for (int i = first; i < rank; ++i) {
+      const auto [outer, position] = axis[i].size.divide(index);
+      advance(axis[i], position);
+      index = outer;
+    }
+    return offsets;
+  }
+};
+
+/// One array of a loop nest, with the axes merged that it alone would allow.
+template <int Arrays>
+Axes<1> axes_of(const Axes<Arrays>& axes, int array) {
+  Axes<1> own;
+  for (int i = 0; i < axes.rank; ++i) {
+    const int64_t stride = axes.stride[array][i];
+    if (own.rank == 0 || own.inner_stride(0) != stride * axes.size[i]) own.size[own.rank++] = 1;
+    own.size[own.rank - 1] *= axes.size[i];
+    own.stride[0][own.rank - 1] = stride;
+  }
+  return own;
+}
+
+/// The extent of one array of a loop nest, each of whose positions starts a run of `run` elements.
+template <int Arrays>
+Extent extent_of(const void* data, int width, const Axes<Arrays>& axes, int array, int64_t run = 1) {
+  const auto start = reinterpret_cast<std::uintptr_t>(data);
+  Extent extent{start, start + run * width};
+  for (int i = 0; i < axes.rank; ++i) {
+    const int64_t reach = (axes.size[i] - 1) * axes.stride[array][i] * width;
+    (reach < 0 ? extent.begin : extent.end) += reach;
+  }
+  return extent;
+}
+
+inline Extent extent_of_rows(const void* data, int width, int64_t rows, int64_t row_stride, int64_t columns) {
+  return extent_of(data, width, Axes<1>{1, {rows}, {{row_stride}}}, 0, columns);
+}
+
+/// Whether one array's strides are all whole packs of `lanes` elements.
+template <int Arrays>
+bool strides_divide(const Axes<Arrays>& axes, int array, int lanes) {
+  for (int i = 0; i < axes.rank; ++i) {
+    if (axes.size[i] > 1 && axes.stride[array][i] % lanes != 0) return false;
+  }
+  return true;
+}
+
+/// Whether every position of one array lies on a boundary of packs of `lanes` elements.
+template <int Arrays>
+bool starts_aligned(const void* data, int width, const Axes<Arrays>& axes, int array, int lanes) {
+  return misalignment(data, std::min(kPackBytes, lanes * width)) == 0 && strides_divide(axes, array, lanes);
+}
+
+EAVES_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+EAVES_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
+EAVES_DEVICE int64_t block_index() { return blockIdx.x; }
+
+/// A count of remaining elements, cut to what fits an int.
+EAVES_DEVICE int at_most(int64_t count, int limit) {
+  return static_cast<int>(std::clamp<int64_t>(count, 0, limit));
+}
+
+}  // namespace eaves::cuda

@@ -1,0 +1,144 @@
+#pragma once
+
+// What only nvcc can compile. The tests put a host version of this header first on the include path,
+// and so run the same kernels with no GPU.
+
+#include <cuda_fp8.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/runtime.h"
+#include "eaves/dtype.h"
+
+#define EAVES_DEVICE __device__ __forceinline__
+
+namespace eaves::cuda {
+
+template <class Args>
+void launch(void (*kernel)(Args), const Grid& grid, const Queue& queue, const Args& args) {
+  launch_kernel(reinterpret_cast<const void*>(kernel), grid, queue, &args);
+}
+
+/// Kernels start before the one ahead of them has ended: each calls this before it touches global memory.
+EAVES_DEVICE void begin_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel take its place on the multiprocessors, where it waits in begin_kernel().
+EAVES_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// L2 is coherent, so this alone is safe before begin_kernel().
+EAVES_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The Grid's shared_bytes, aligned to 128. Only this shared memory can be reached across a cluster.
+EAVES_DEVICE std::byte* dynamic_shared() {
+  extern __shared__ __align__(128) std::byte memory[];
+  return memory;
+}
+
+/// Starts a copy of 16 aligned bytes.
+EAVES_DEVICE void copy_async(void* shared, const void* global) {
+  const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global) : "memory");
+}
+
+/// Closes a group of this thread's copies.
+EAVES_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but the latest `Pending` groups of this thread.
+template <int Pending = 0>
+EAVES_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// The first half of a cluster's barrier. It orders no memory: it tells that this block is running.
+EAVES_DEVICE void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+EAVES_DEVICE void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+EAVES_DEVICE void cluster_sync() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+/// The same place in the dynamic shared memory of another block of the cluster.
+template <class T>
+EAVES_DEVICE T* in_cluster_block(T* shared, [[maybe_unused]] int rank) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
+#else
+  return shared;
+#endif
+}
+
+/// Within 2 ulp; results below 2^-126 become zero.
+EAVES_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// NaN if either is.
+EAVES_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+/// Two neighbouring f16, bf16 or fp8 elements, from the low bits of a word.
+template <class T>
+EAVES_DEVICE std::array<float, 2> widen_pair(std::uint32_t bits) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
+  } else if constexpr (std::is_same_v<T, e5m2>) {
+    return widen_pair<f16>(__byte_perm(bits, 0, 0x1404));
+  } else {
+    __half2_raw halves;
+    if constexpr (std::is_same_v<T, e4m3>) {
+      halves = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(bits), __NV_E4M3);
+    } else {
+      halves.x = static_cast<std::uint16_t>(bits);
+      halves.y = static_cast<std::uint16_t>(bits >> 16);
+    }
+    const float2 wide = __half22float2(halves);
+    return {wide.x, wide.y};
+  }
+}
+
+/// The reverse, to nearest even; fp8 saturates. The unused bits are zero.
+template <class T>
+EAVES_DEVICE std::uint32_t narrow_pair(float low, float high) {
+  if constexpr (sizeof(T) == 1) {
+    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE,
+                                    std::is_same_v<T, e4m3> ? __NV_E4M3 : __NV_E5M2);
+  } else {
+    std::uint32_t bits;
+    if constexpr (std::is_same_v<T, f16>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    }
+    return bits;
+  }
+}
+
+}  // namespace eaves::cuda

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace eaves::cuda {
+
+using std::int64_t;
+using std::uint32_t;
+using std::uint64_t;
+
+inline constexpr int kWarp = 32;
+/// The widest access that a thread can make.
+inline constexpr int kPackBytes = 16;
+
+template <class T>
+constexpr T ceil_div(T value, std::type_identity_t<T> step) {
+  return (value + step - 1) / step;
+}
+
+template <class T>
+constexpr T round_up(T value, std::type_identity_t<T> step) {
+  return ceil_div(value, step) * step;
+}
+
+/// The least power of two that reaches `value`, kept within [low, high].
+constexpr int power_of_two(int64_t value, int low, int high) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(value, low, high))));
+}
+
+constexpr int log2_of(int power) { return std::countr_zero(static_cast<unsigned>(power)); }
+
+}  // namespace eaves::cuda
