@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class RopeFrequencies:
     """The inverse frequency of each rotating pair, and an amplitude that multiplies cos and sin.
 
-    By default pair i has the frequency `base ** (-2 * i / rotary_dim)`. Instances never change and can be pickled.
+    By default pair i has the frequency `base ** (-2 * i / rotary_dim)`. Instances are immutable.
     """
 
     def __init__(self, rotary_dim: int, base: float = 10000.0) -> None:
@@ -70,7 +70,7 @@ class RopeFrequencies:
         return run("rope_table", self, positions, dtype)
 
     def __repr__(self) -> str:
-        return f"<RopeFrequencies rotary_dim={self.rotary_dim} amplitude={self.amplitude} sections={self.sections}>"
+        return f"<RopeFrequencies R={self.rotary_dim} amplitude={self.amplitude} sections={self.sections}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode, (self._encoded,)

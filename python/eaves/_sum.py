@@ -11,6 +11,7 @@ def add(a: Array, b: Array, *, out: Array | None = None) -> Array:
 def column_sum(x: Array, *, dtype: DType = None, accumulate: bool = False, out: Array | None = None) -> Array:
     """Sums x over every axis but the last, as a bias gradient does.
 
-    The result has x's type (float32 for fp8) unless `dtype` or `out` says otherwise. `accumulate` adds to `out`.
+    The result has x's type (float32 for fp8) unless `dtype` or `out` says otherwise.
+    `accumulate` adds to `out`.
     """
     return run("column_sum", x, dtype, accumulate, out)

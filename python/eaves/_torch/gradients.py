@@ -1,0 +1,226 @@
+"""The gradient of each differentiable operation.
+
+A formula takes the call's arguments and `result`, the names whose gradient is wanted, and the incoming
+gradients. Autograd casts what it returns to the argument's type, and sums over axes that were broadcast.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace as Arguments
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import eaves
+from eaves._torch.signatures import compute_type
+
+Found = dict[str, Any]
+Formula = Callable[..., Found]
+
+
+@dataclass
+class Outline:
+    """What a formula sees of a tensor that was not kept for it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    saved: int | None
+
+
+@dataclass
+class Gradient:
+    formula: Formula
+    keeps: dict[str, list[str]]
+
+
+GRADIENTS: dict[str, Gradient] = {}
+
+
+def gradient(name: str, **keeps: str) -> Callable[[Formula], Formula]:
+    """Each keyword is an argument that a gradient flows to, and lists the tensors to keep for it."""
+
+    def add(formula: Formula) -> Formula:
+        GRADIENTS[name] = Gradient(formula, {argument: kept.split() for argument, kept in keeps.items()})
+        return formula
+
+    return add
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.to(compute_type(x))
+
+
+def only(wanted: set[str], **formulas: Callable[[], Any]) -> Found:
+    return {name: formulas[name]() for name in wanted}
+
+
+def plain(scalar: Any) -> Any:
+    return scalar.reshape(()) if isinstance(scalar, Tensor) else scalar
+
+
+@gradient("copy", x="alpha", alpha="x")
+def copy(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    return only(
+        wanted,
+        x=lambda: g if a.alpha is None else eaves.copy(g, dtype=a.x.dtype, alpha=a.alpha),
+        alpha=lambda: (wide(g) * wide(a.x)).sum().reshape(a.alpha.shape),
+    )
+
+
+@gradient("permute", x="")
+def permute(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    axes = [axis % g.ndim for axis in a.axes]
+    return {"x": eaves.permute(g, [axes.index(axis) for axis in range(g.ndim)])}
+
+
+@gradient("permute_matrix", x="")
+def permute_matrix(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    return {"x": eaves.permute_matrix(g, a.layout, a.sizes, inverse=not a.inverse)}
+
+
+@gradient("concat", arrays="")
+def concat(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    if isinstance(a.arrays, list):
+        return {"arrays": g.split([piece.shape[a.axis] for piece in a.arrays], a.axis)}
+    axis = a.axis % g.ndim
+    return {"arrays": g.unflatten(axis, (a.arrays.shape[0], a.arrays.shape[axis + 1])).movedim(axis, 0)}
+
+
+@gradient("add", a="", b="")
+def add(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    def summed_to(shape: torch.Size) -> Tensor:
+        if shape == g.shape:
+            return g
+        return eaves.column_sum(g) if shape == g.shape[-1:] else wide(g).sum_to_size(shape)
+
+    return {name: summed_to(getattr(a, name).shape) for name in wanted}
+
+
+@gradient("column_sum", x="")
+def column_sum(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    return {"x": g.to(a.x.dtype).expand(a.x.shape)}
+
+
+def through_softmax(y: Tensor, g: Tensor, axis: int, scale: float) -> Tensor:
+    if torch.is_grad_enabled() or y.element_size() == 1:  # the kernel has no gradient, and no fp8 input
+        return scale * wide(y) * (wide(g) - (wide(y) * wide(g)).sum(axis, keepdim=True))
+    return eaves.softmax_backward(y, g, axis, scale=scale)
+
+
+def from_scores(a: Arguments, wanted: set[str], scores: Tensor) -> Found:
+    return only(wanted, x=lambda: scores * a.scale, mask=lambda: scores)
+
+
+@gradient("softmax", x="result", mask="result")
+def softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    if wanted == {"x"}:
+        return {"x": through_softmax(a.result, g, a.axis, a.scale)}
+    return from_scores(a, wanted, through_softmax(a.result, g, a.axis, 1.0))
+
+
+@gradient("log_softmax", x="result", mask="result")
+def log_softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    y = wide(a.result)
+    visible = wide(g).masked_fill(y == -math.inf, 0)
+    return from_scores(a, wanted, visible - y.exp() * visible.sum(a.axis, keepdim=True))
+
+
+@gradient("logsumexp", x="x mask lengths", mask="x mask lengths")
+def logsumexp(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    hiding = {"mask": a.mask, "causal": a.causal, "lengths": a.lengths}
+    y = eaves.softmax(a.x, a.axis, scale=a.scale, dtype=compute_type(a.x), **hiding)
+    return from_scores(a, wanted, y * wide(g).unsqueeze(a.axis))
+
+
+@gradient("matmul_softmax", a="result b", b="result a", mask="result")
+def matmul_softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    scaled = through_softmax(a.result, g, -1, a.scale).to(a.a.dtype)
+    return only(
+        wanted,
+        a=lambda: scaled @ a.b.mT,
+        b=lambda: a.a.mT @ scaled,
+        mask=lambda: through_softmax(a.result, g, -1, 1.0),
+    )
+
+
+@gradient("merge_attention", values="lse", lse="values lse")
+def merge_attention(a: Arguments, wanted: set[str], g: Tensor, g_lse: Tensor) -> Found:
+    def stacked(parts: Tensor | list[Tensor]) -> Tensor:
+        return wide(parts) if isinstance(parts, Tensor) else torch.stack([wide(part) for part in parts])
+
+    lse = stacked(a.lse)
+    filled = ~lse.isinf()
+    weights = eaves.softmax(lse, 0, scale=math.log(a.base), mask=filled)
+
+    def to_lse() -> Tensor:
+        pull = (stacked(a.values).where(filled[..., None], 0) * wide(g)).sum(-1)
+        return weights * (math.log(a.base) * (pull - (weights * pull).sum(0)) + g_lse)
+
+    return only(wanted, values=lambda: weights[..., None] * wide(g), lse=to_lse)
+
+
+@gradient("gemv", a="x alpha row_scale", x="a alpha row_scale", alpha="a x row_scale", row_scale="a x alpha")
+def gemv(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    g = g.to(compute_type(a.a))
+
+    def rows() -> Tensor:
+        return g * plain(a.alpha) if a.row_scale is None else g * plain(a.alpha) * a.row_scale
+
+    return only(
+        wanted,
+        a=lambda: torch.outer(rows(), wide(a.x)),
+        x=lambda: eaves.gemv(a.a.mT, rows()),
+        alpha=lambda: (
+            (g * eaves.gemv(a.a, a.x, row_scale=a.row_scale, dtype=g.dtype)).sum().reshape(a.alpha.shape)
+        ),
+        row_scale=lambda: g * eaves.gemv(a.a, a.x, alpha=a.alpha, dtype=g.dtype),
+    )
+
+
+@gradient("dot", x="y", y="x")
+def dot(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    return only(wanted, x=lambda: eaves.copy(a.y, alpha=g), y=lambda: eaves.copy(a.x, alpha=g))
+
+
+@gradient("nrm2", x="x result")
+def nrm2(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    return {"x": wide(a.x) / a.result.where(a.result != 0, 1) * g}
+
+
+@gradient("rms_norm", x="x weight", weight="x")
+def rms_norm(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    inverse = (wide(a.x).square().mean(-1, keepdim=True) + a.eps).rsqrt()
+    unit = wide(a.x) * inverse
+
+    def to_x() -> Tensor:
+        pull = wide(g) * wide(a.weight)
+        return inverse * (pull - unit * (pull * unit).mean(-1, keepdim=True))
+
+    return only(wanted, x=to_x, weight=lambda: eaves.column_sum(wide(g) * unit))
+
+
+@gradient("swiglu", gate="gate up", up="gate")
+def swiglu(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    def to_gate() -> Tensor:
+        opening = wide(a.gate).sigmoid()
+        return wide(g) * wide(a.up) * opening * (1 + wide(a.gate) * (1 - opening))
+
+    return only(wanted, gate=to_gate, up=lambda: eaves.swiglu(a.gate, g))
+
+
+def turned_back(rotate: Any, a: Arguments, g_q: Tensor, g_k: Tensor, *angles: Any, **options: Any) -> Found:
+    options.update(layout=a.layout, interleaved=a.interleaved, backward=not a.backward)
+    q, k = rotate(g_q, None if a.k is None else g_k, *angles, **options)
+    return {"q": q, "k": k}
+
+
+@gradient("rope", q="cos sin positions", k="cos sin positions")
+def rope(a: Arguments, wanted: set[str], g_q: Tensor, g_k: Tensor) -> Found:
+    return turned_back(eaves.rope, a, g_q, g_k, a.cos, a.sin, positions=a.positions, rotary_dim=a.rotary_dim)
+
+
+@gradient("rope_at", q="positions", k="positions")
+def rope_at(a: Arguments, wanted: set[str], g_q: Tensor, g_k: Tensor) -> Found:
+    return turned_back(eaves.rope_at, a, g_q, g_k, a.frequencies, a.positions)
