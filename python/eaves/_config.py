@@ -26,7 +26,7 @@ def refusal(problem: str) -> ValueError:
 
 def int32(name: str, value: int) -> int:
     if abs(value) >= 2**31:
-        raise ValueError(f"RopeFrequencies: {name}: expected a feature count, got {value}")
+        raise ValueError(f"RopeFrequencies: {name} must be a feature count, got {value}")
     return value
 
 
@@ -48,25 +48,25 @@ class Settings:
             for name in names:
                 if name in fields:
                     if not isinstance(fields[name], numbers.Real):
-                        raise refusal(f"{name}: expected a number, got {fields[name]!r}")
+                        raise refusal(f"{name} must be a number, got {fields[name]!r}")
                     return float(fields[name])
         return None
 
     def need(self, *names: str) -> float:
         value = self.find(*names)
         if value is None:
-            raise refusal(f"config: expected the field {' or '.join(names)}, got a config without it")
+            raise refusal(f"config must have the field {' or '.join(names)}, got a config without it")
         return value
 
     def need_list(self, name: str) -> list[Any]:
         values = self.rope.get(name)
         if not isinstance(values, list | tuple) or not all(isinstance(v, numbers.Real) for v in values):
-            raise refusal(f"{name}: expected a list of numbers, got {values!r}")
+            raise refusal(f"{name} must be a list of numbers, got {values!r}")
         return list(values)
 
     def need_length(self, kind: str) -> int:
         if not isinstance(self.length, numbers.Integral):
-            raise refusal(f"length: expected the sequence length, which {kind} needs, got {self.length!r}")
+            raise refusal(f"length must be the sequence length, which {kind} needs, got {self.length!r}")
         return int(self.length)
 
     @property
@@ -75,7 +75,7 @@ class Settings:
         if size is None:
             heads = self.need("num_attention_heads", "n_head")
             if heads < 1:
-                raise refusal(f"num_attention_heads: expected at least 1, got {heads:g}")
+                raise refusal(f"num_attention_heads must be at least 1, got {heads:g}")
             size = self.need("hidden_size", "n_embd") // heads
         return int32("head_dim", int(size))
 
@@ -146,7 +146,7 @@ def model_fields(config: Any) -> Fields:
     if not isinstance(config, Mapping):
         if not hasattr(config, "__dict__"):
             raise TypeError(
-                "RopeFrequencies.from_config: config: expected a dict, a path or a config object, "
+                "RopeFrequencies.from_config: config must be a dict, a path or a config object, "
                 f"got {type(config).__name__}"
             )
         config = config.to_dict() if hasattr(config, "to_dict") else vars(config)
@@ -160,7 +160,7 @@ def options_by_layer(model: Fields) -> dict[str, Fields]:
     """The rotary options of each layer type; of just one, if the config tells none apart."""
     options = model.get("rope_scaling") or model.get("rope_parameters") or {}
     if not isinstance(options, Mapping):
-        raise refusal(f"rope_scaling or rope_parameters: expected a dictionary, got {options!r}")
+        raise refusal(f"rope_scaling or rope_parameters must be a dictionary, got {options!r}")
     layers = {name: without_nulls(value) for name, value in options.items() if isinstance(value, Mapping)}
     if not layers:
         layers[FULL] = without_nulls(options)
@@ -179,7 +179,7 @@ def layer_options(model: Fields, layer_type: str | None) -> Fields:
     if all(options == first for options in layers.values()):
         return first
     if layer_type not in layers:
-        raise refusal(f"layer_type: expected one of {sorted(layers)}, got {layer_type!r}")
+        raise refusal(f"layer_type must be one of {sorted(layers)}, got {layer_type!r}")
     return layers[layer_type]
 
 
@@ -192,11 +192,11 @@ def frequencies(config: Any, layer_type: str | None, length: int | None) -> Freq
         written, written
     )
     if kind not in KINDS:
-        raise refusal(f"rope_type: expected one of {', '.join(KINDS)}, got {written!r}")
+        raise refusal(f"rope_type must be one of {', '.join(KINDS)}, got {written!r}")
     result = KINDS[kind](settings)
     if written != "mrope" and "mrope_section" not in rope:
         return result
     sections = [int32("mrope_section", int(count)) for count in settings.need_list("mrope_section")]
     if len(sections) != 3:
-        raise refusal(f"mrope_section: expected three pair counts, got {sections}")
+        raise refusal(f"mrope_section must be three pair counts, got {sections}")
     return result.with_sections(sections, bool(rope.get("mrope_interleaved")))

@@ -45,7 +45,7 @@ def merge_attention(
     _admit("merge_attention", value=value, lse=lse)
     if value.ndim == 0 or value.shape[:-1] != lse.shape:
         raise ValueError(
-            f"distributed.merge_attention: lse: expected the shape of value {tuple(value.shape)} "
+            f"distributed.merge_attention: lse must have the shape of value {tuple(value.shape)} "
             f"without its last axis, got {tuple(lse.shape)}"
         )
     # Both travel in one buffer of bytes, each from a multiple of 16.
@@ -87,7 +87,7 @@ def _admit(operation: str, **tensors: Tensor) -> None:
     import torch
 
     for name, tensor in tensors.items():
-        prefix = f"distributed.{operation}: {name}: expected"
+        prefix = f"distributed.{operation}: {name} must be"
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{prefix} a PyTorch tensor, got {type(tensor).__name__}")
         if tensor.requires_grad and torch.is_grad_enabled():
@@ -107,7 +107,7 @@ def _rounded_up(size: int) -> int:
 def _rows(operation: str, x: Tensor, axis: int) -> Tensor:
     """A view of x as (..., M, N), with `axis` last."""
     if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"distributed.{operation}: axis: expected one of {x.ndim} axes, got {axis}")
+        raise ValueError(f"distributed.{operation}: axis must be one of {x.ndim} axes, got {axis}")
     return x[None] if x.ndim == 1 else x.movedim(axis, -1)
 
 

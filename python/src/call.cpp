@@ -9,8 +9,16 @@
 namespace eaves::python {
 namespace {
 
-std::string expected_got(std::string_view expected, const char* got) {
-  return "expected " + std::string(expected) + ", got " + got;
+std::string must_be(std::string_view expected, const char* got) {
+  return "must be " + std::string(expected) + ", got " + got;
+}
+
+/// A view's complaint does not know the operation or the argument, and starts with "view: " instead.
+std::string_view about_view(const Error& error) {
+  std::string_view complaint = error.what();
+  constexpr std::string_view kPrefix = "view: ";
+  if (complaint.starts_with(kPrefix)) complaint.remove_prefix(kPrefix.size());
+  return complaint;
 }
 
 bool is_opaque(DType type) { return type >= DType::bytes1; }
@@ -18,15 +26,15 @@ bool is_opaque(DType type) { return type >= DType::bytes1; }
 }  // namespace
 
 std::string Call::message(std::string_view name, std::string_view problem) const {
-  return std::string(operation_) + ": " + std::string(name) + ": " + std::string(problem);
+  return std::string(operation_) + ": " + std::string(name) + " " + std::string(problem);
 }
 
 void Call::bad_type(std::string_view name, std::string_view expected, Argument got) const {
-  throw TypeError(message(name, expected_got(expected, got.is_none() ? "None" : nb::inst_name(got).c_str())));
+  throw TypeError(message(name, must_be(expected, got.is_none() ? "None" : nb::inst_name(got).c_str())));
 }
 
 void Call::bad_value(std::string_view name, std::string_view expected, Argument got) const {
-  throw ValueError(message(name, expected_got(expected, nb::repr(got).c_str())));
+  throw ValueError(message(name, must_be(expected, nb::str(got).c_str())));
 }
 
 void Call::admit(const char* name, Argument value) {
@@ -49,11 +57,11 @@ Imported Call::import(const char* name, nb::handle array) {
     return imported;
   } catch (const NeedsDispatcher&) {
     if (guarded_) throw;
-    throw TypeError(message(name, "expected a dense tensor on the CPU or a CUDA device, got another kind"));
+    throw TypeError(message(name, "must be a dense tensor on the CPU or a CUDA device, got another kind"));
   } catch (const TypeError& error) {
-    throw TypeError(message(name, error.what()));
+    throw TypeError(message(std::string(name) + "'s", about_view(error)));
   } catch (const ValueError& error) {
-    throw ValueError(message(name, error.what()));
+    throw ValueError(message(std::string(name) + "'s", about_view(error)));
   }
 }
 
@@ -96,9 +104,9 @@ std::vector<Input> Call::inputs(const char* name, Argument value) {
 Output Call::in_place(const char* name, Argument value) {
   admit(name, value);
   const Imported imported = import(name, value);
-  if (!imported.writable) throw ValueError(message(name, "expected a writable array, got a read-only one"));
+  if (!imported.writable) throw ValueError(message(name, "must be writable, got a read-only array"));
   if (library_->materialized(value, imported.view.dtype()).is_valid()) {
-    throw ValueError(message(name, "expected a writable array, got a lazily negated or conjugated view"));
+    throw ValueError(message(name, "must be writable, got a lazily negated or conjugated view"));
   }
   written_.at(written_count_++) = value;
   return {imported.view, nb::borrow(value)};
@@ -110,14 +118,14 @@ Output Call::output(const char* name, Argument out, const Result& result) {
     dtype = library_->dtype(result.dtype);
     if (!dtype.is_valid()) {
       const std::string expected = "a type of " + std::string(library_->noun()) + ", or its name";
-      throw TypeError(message("dtype", expected_got(expected, nb::repr(result.dtype).c_str())));
+      throw TypeError(message("dtype", must_be(expected, nb::repr(result.dtype).c_str())));
     }
   }
   if (!out.is_none()) {
     Output given = in_place(name, out);
     if (dtype.is_valid() && !dtype.equal(out.attr("dtype"))) {
-      const std::string expected = std::string("the type that dtype names, ") + nb::str(dtype).c_str();
-      throw TypeError(message(name, expected_got(expected, nb::str(out.attr("dtype")).c_str())));
+      const std::string expected = std::string("of the type that dtype names, ") + nb::str(dtype).c_str();
+      throw TypeError(message(name, must_be(expected, nb::str(out.attr("dtype")).c_str())));
     }
     return given;
   }
@@ -139,7 +147,8 @@ Output Call::output(const char* name, Argument out, const Result& result) {
 std::array<Argument, 2> Call::pair(Argument out) const {
   if (out.is_none()) return {out, out};
   if (!PyTuple_Check(out.ptr())) bad_type("out", "a tuple of two arrays, with None for any to allocate", out);
-  if (PyTuple_GET_SIZE(out.ptr()) != 2) bad_value("out", "a tuple of length 2", nb::int_(nb::len(out)));
+  if (PyTuple_GET_SIZE(out.ptr()) != 2)
+    bad_value("out", "a tuple of two arrays", nb::str("{} items").format(nb::len(out)));
   return {PyTuple_GET_ITEM(out.ptr(), 0), PyTuple_GET_ITEM(out.ptr(), 1)};
 }
 
@@ -148,7 +157,7 @@ void Call::require_same_type(const char* name, nb::handle array, const Input& li
   const nb::object expected = like.object.attr("dtype");
   const nb::object got = array.attr("dtype");
   if (!got.equal(expected)) {
-    throw TypeError(message(name, expected_got(nb::str(expected).c_str(), nb::str(got).c_str())));
+    throw TypeError(message(name, must_be(nb::str(expected).c_str(), nb::str(got).c_str())));
   }
 }
 
@@ -209,7 +218,9 @@ Scalar Call::scalar(const char* name, Argument value) {
     return number(name, value);
   }
   const View element = input(name, value);
-  if (element.size() != 1) bad_value(name, "a number or the shape of one element", to_tuple(element.shape()));
+  if (element.size() != 1)
+    bad_value(name, "a number or an array of one element",
+              nb::str("shape {}").format(to_tuple(element.shape())));
   return element;
 }
 

@@ -21,8 +21,8 @@ class NumpyLike : public Library {
     const int width = size_of(type);
     for (int axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis] > 1 && strides[axis] % width != 0) {
-        throw ValueError("expected strides in whole elements of " + std::to_string(width) +
-                         " bytes, got one of " + std::to_string(strides[axis]) + " bytes");
+        throw ValueError("strides must be whole elements of " + std::to_string(width) + " bytes, got one of " +
+                         std::to_string(strides[axis]) + " bytes");
       }
       strides[axis] /= width;
     }
@@ -45,7 +45,7 @@ class NumpyLike : public Library {
         if (size_of(type) == nb::cast<std::int64_t>(dtype.attr("itemsize"))) return type;
       }
     }
-    throw TypeError("expected plain elements of 1, 2, 4, 8 or 16 bytes, got " + name);
+    throw TypeError("elements must be plain data of 1, 2, 4, 8 or 16 bytes, got " + name);
   }
 
   DType element_of(nb::handle dtype) {

@@ -76,7 +76,8 @@ nb::object rope_table(Call& call, Argument frequencies, Argument positions, Argu
   const RopeFrequencies& rates = frequencies_of(call, frequencies);
   const Input places = call.input("positions", positions);
   Dims shape = rates.sections() ? without(places.shape(), 0) : places.shape();
-  if (shape.size() == kMaxRank) call.bad_value("positions", "a shape of lower rank", to_tuple(shape));
+  if (shape.size() == kMaxRank)
+    call.bad_value("positions", "of lower rank", nb::str("shape {}").format(to_tuple(shape)));
   shape.push_back(rates.rotary_dim() / 2);
   const Result table{.like = places, .shape = shape, .type = DType::f32, .dtype = dtype};
   const Output cos = call.output("cos", Py_None, table);

@@ -45,7 +45,7 @@ def refuse_lost_gradients(signature: Signature, named: dict[str, Any], outs: lis
             if tensor.requires_grad and torch.is_grad_enabled() and argument not in flowing:
                 where = "a call that writes in place" if writes else "this argument"
                 raise RuntimeError(
-                    f"{name}: {argument}: expected a tensor that needs no gradient, since none flows through "
+                    f"{name}: {argument} must be a tensor that needs no gradient, since none flows through "
                     f"{where}, got one that does; detach it or use torch.no_grad()"
                 )
             if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:

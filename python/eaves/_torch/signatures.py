@@ -52,7 +52,7 @@ class Signature:
         self.takes_out = count > 0 and name != "rope_table"
 
     def refusal(self, argument: str, expected: str, got: Any) -> TypeError:
-        return TypeError(f"{self.name}: {argument}: expected {expected}, got {type(got).__name__}")
+        return TypeError(f"{self.name}: {argument} must be {expected}, got {type(got).__name__}")
 
     def checked(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         """The arguments by name, apart from `out`."""
