@@ -1,0 +1,191 @@
+"""Every operation in plain PyTorch, for float64 tensors. Options about result types are ignored."""
+
+import math
+
+import torch
+
+
+def copy(x, dtype=None, alpha=None):
+    return x if alpha is None else alpha * x
+
+
+def permute(x, axes):
+    return x.permute(axes)
+
+
+def permute_matrix(x, layout, sizes, inverse=False):
+    def reshaped(t, shape):
+        if layout.endswith("_row"):
+            return t.reshape(shape)
+        return t.permute(*reversed(range(t.ndim))).reshape(shape[::-1]).permute(*reversed(range(len(shape))))
+
+    assert not inverse
+    m, n = x.shape[-2:]
+    if layout == "bmm0213_row":
+        return x.unflatten(0, (-1, sizes[0])).transpose(1, 2).flatten(2)
+    if layout == "bmm0321_column":
+        return x.unflatten(0, (-1, sizes[0])).flatten(1, 2)
+    if x.ndim > 2:
+        return torch.stack([permute_matrix(matrix, layout, sizes) for matrix in x])
+    view = (m // sizes[0], *sizes, n // math.prod(sizes[1:]))
+    axes = [int(digit) for digit in layout.split("_")[0]]
+    return reshaped(reshaped(x, view).permute(axes), (m // sizes[0] * sizes[1], n // sizes[1] * sizes[0]))
+
+
+def concat(arrays, axis=0):
+    return torch.cat(list(arrays), axis)
+
+
+def add(a, b):
+    return a + b
+
+
+def column_sum(x, dtype=None):
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).sum(0)
+
+
+def scores_of(x, scale=1.0, mask=None, causal=False, lengths=None, dtype=None):
+    scores, columns = scale * x, torch.arange(x.shape[-1])
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if causal:
+        rows = torch.arange(x.shape[-2])[:, None]
+        scores = scores.where(columns <= rows + len(columns) - len(rows), -math.inf)
+    return scores if lengths is None else scores.where(columns < lengths[..., None], -math.inf)
+
+
+def logsumexp(x, axis=-1, **options):
+    return scores_of(x, **options).logsumexp(axis)
+
+
+def log_softmax(x, axis=-1, **options):
+    scores = scores_of(x, **options)
+    return scores.log_softmax(axis).where(scores > -math.inf, -math.inf)
+
+
+def softmax(x, axis=-1, **options):
+    return log_softmax(x, axis, **options).exp()
+
+
+def softmax_backward(y, dy, axis=-1, scale=1.0):
+    return scale * y * (dy - (y * dy).sum(axis, keepdim=True))
+
+
+def softmax_partials(x, tile=128, scale=1.0):
+    tiles = (scale * x).split(tile, -1)
+    peaks = [t.amax(-1) for t in tiles]
+    totals = [(t - peak[..., None]).exp().sum(-1) for t, peak in zip(tiles, peaks, strict=True)]
+    return torch.stack(peaks, -2), torch.stack(totals, -2)
+
+
+def softmax_finalize(peak, total):
+    top = peak.amax(-2)
+    return top, 1 / (total * (peak - top[..., None, :]).exp()).sum(-2)
+
+
+def softmax_apply(x, peak, inverse, scale=1.0, dtype=None):
+    return (scale * x - peak[..., None]).exp() * inverse[..., None]
+
+
+def softmax_finalize_grouped(peak, total, sizes, peak_offsets, total_offsets, tile=128):
+    for (m, n), p, t in zip(sizes.tolist(), peak_offsets.tolist(), total_offsets.tolist(), strict=True):
+        count = math.ceil(n / tile) * m
+        peak[p : p + m], total[t : t + m] = softmax_finalize(
+            peak[p : p + count].view(-1, m), total[t : t + count].view(-1, m)
+        )
+
+
+def matmul_softmax(a, b, **options):
+    return softmax(a @ b, **options)
+
+
+def merge_attention(values, lse, base=math.e):
+    values, natural = torch.stack(list(values)), torch.stack(list(lse)) * math.log(base)
+    return (natural.softmax(0)[..., None] * values).sum(0), natural.logsumexp(0) / math.log(base)
+
+
+def rope(q, k, cos, sin, layout, positions=None, rotary_dim=None, interleaved=False, backward=False):
+    if positions is not None:
+        cos, sin = cos[positions], sin[positions]
+    turn = torch.complex(cos, -sin if backward else sin).unsqueeze(-3 if layout == "bhsd" else -2)
+    width = 2 * cos.shape[-1]
+
+    def rotated(x):
+        head = x[..., :width]
+        pair = turn * torch.complex(*((head[..., 0::2], head[..., 1::2]) if interleaved else head.chunk(2, -1)))
+        return torch.cat(
+            [torch.stack([pair.real, pair.imag], -1 if interleaved else -2).flatten(-2), x[..., width:]], -1
+        )
+
+    return rotated(q), None if k is None else rotated(k)
+
+
+def table(frequencies, positions, dtype=None):
+    angles = positions[..., None].double() * torch.from_numpy(frequencies.values)
+    if frequencies.sections:
+        runs = angles.split(list(frequencies.sections), -1)
+        angles = torch.cat([run[axis] for axis, run in enumerate(runs)], -1)
+    return frequencies.amplitude * angles.cos(), frequencies.amplitude * angles.sin()
+
+
+def rope_at(q, k, frequencies, positions, **options):
+    return rope(q, k, *table(frequencies, positions), **options)
+
+
+def append_kv(k, v, k_cache, v_cache, slots, k_scale=1.0, v_scale=1.0):
+    for token, slot in enumerate(slots.tolist()):
+        if slot >= 0:
+            where = divmod(slot, k_cache.shape[1])
+            k_cache[where], v_cache[where] = k[token] / k_scale, v[token] / v_scale
+
+
+def rope_append(q, k, v, frequencies, positions, k_cache, v_cache, slots, interleaved=False, **scales):
+    q, k = rope_at(q, k, frequencies, positions, layout="thd", interleaved=interleaved)
+    append_kv(k, v, k_cache, v_cache, slots, **scales)
+    return q
+
+
+def gemv(a, x, alpha=1.0, row_scale=1.0, dtype=None):
+    return alpha * row_scale * (a @ x)
+
+
+def dot(x, y):
+    return x @ y
+
+
+def nrm2(x):
+    return x.square().sum().sqrt()
+
+
+def axpy(alpha, x, y):
+    return y.add_(alpha * x)
+
+
+def scal(alpha, x):
+    return x.mul_(alpha)
+
+
+def rms_norm(x, weight, eps=1e-6, residual=None):
+    x = x if residual is None else residual.add_(x)
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+
+
+def swiglu(gate, up):
+    return gate * gate.sigmoid() * up
+
+
+def decode_attention(
+    q, k_cache, v_cache, lengths, page_table=None, window=None, scale=None, k_scale=1.0, v_scale=1.0
+):
+    values, sums = [], []
+    for b, length in enumerate(lengths.tolist()):
+        pages = [b] if page_table is None else page_table[b]
+        seen = slice(max(0, length - (window or length)), length)
+        k, v = (
+            cache[pages].flatten(0, 1)[seen].repeat_interleave(q.shape[1] // cache.shape[2], 1)
+            for cache in (k_cache * k_scale, v_cache * v_scale)
+        )
+        scores = torch.einsum("hd,thd->ht", q[b], k) * (scale or q.shape[-1] ** -0.5)
+        values.append(torch.einsum("ht,thd->hd", scores.softmax(-1), v))
+        sums.append(scores.logsumexp(-1))
+    return torch.stack(values), torch.stack(sums)

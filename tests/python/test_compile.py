@@ -1,0 +1,140 @@
+"""The operators under torch.compile and PyTorch's other tracers."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import eaves
+from cases import CASES, FREQUENCIES, Draw
+from places import arrays_in, assert_close, each_array, same_bits
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the calls that reach eaves' operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "eaves":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+def forms_of(case, dtype):
+    """The case's arguments, and the same with `out`."""
+    arguments = case.make(Draw(dtype))
+    out = case.function(**each_array(arguments, torch.clone))
+    return [arguments, arguments | {"out": each_array(out, torch.zeros_like)}][: 1 + case.takes_out]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_fullgraph_with_dynamic_shapes(case):
+    function = case.function
+    compiled = torch.compile(
+        lambda forms: [function(**f) for f in forms], backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    forms = forms_of(case, torch.bfloat16)
+    eager, traced = each_array(forms, torch.clone), each_array(forms, torch.clone)
+    expected, results = [function(**form) for form in eager], compiled(traced)
+    for got, want in zip(arrays_in([results, traced]), arrays_in([expected, eager]), strict=True):
+        assert same_bits(got, want)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_opcheck(case):
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    for form in forms_of(case, torch.float32):
+        with Recorder() as recorder:
+            case.function(**form)
+        [(operator, args)] = recorder.calls
+        if "out" not in form:
+            for x in arrays_in([form[name] for name in case.differentiable.split()]):
+                x.requires_grad_()
+        if any(x.element_size() == 1 and x.is_floating_point() for x in arrays_in(form)) or "fp8" in case.name:
+            checks = checks[1:3]  # the others compare values with operations that PyTorch lacks for fp8
+        assert set(torch.library.opcheck(operator, args, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_one_graph_serves_every_size():
+    def block(x, weight):
+        peak, total = eaves.softmax_partials(eaves.rms_norm(x, weight), 4)
+        return eaves.column_sum(eaves.concat([peak, total], 1))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
+    for shape in [(3, 10), (7, 21)]:
+        x, weight = torch.randn(shape), torch.randn(shape[1])
+        assert same_bits(compiled(x, weight), block(x, weight))
+    assert counter.frame_count == 1
+
+
+def rotate_packed(qkv, positions):
+    q, k, v = (part.unflatten(-1, (-1, 8)) for part in qkv.split([32, 16, 16], -1))
+    eaves.rope_at(q, k, FREQUENCIES, positions, layout="thd", out=(q, k))
+    return eaves.concat([q, k, v], 1)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_in_place_on_views_of_one_buffer(torch_place, backend):
+    original = torch.randn(5, 64), torch.arange(5)
+    eager, traced = torch_place.put(original), torch_place.put(original)
+    result = torch.compile(rotate_packed, backend=backend, fullgraph=True)(*traced)
+    assert same_bits(result, rotate_packed(*eager))
+    assert same_bits(traced[0], eager[0])
+    assert not same_bits(traced[0], original[0])
+
+
+def test_training_step(torch_place):
+    def loss(x, weight):
+        return eaves.dot(eaves.softmax(eaves.gemv(weight, x)), x)
+
+    original = torch.randn(6), torch.randn(6, 6)
+    gradients = []
+    for step in (loss, torch.compile(loss, backend="aot_eager", fullgraph=True)):
+        leaves = [x.requires_grad_() for x in torch_place.put(original)]
+        gradients.append(torch.autograd.grad(step(*leaves), leaves))
+    for got, want in zip(*gradients, strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.gpu
+def test_compiled_cuda_graphs():
+    def step(x):
+        return eaves.nrm2(eaves.softmax(x)[0])
+
+    compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x = torch.randn(2, 2**20, device="cuda")
+        assert same_bits(compiled(x), step(x))
+
+
+def test_the_first_call_of_a_process_can_be_compiled():
+    script = """if True:
+        import eaves, torch
+        print(torch.compile(lambda x: eaves.add(x, x), backend="eager", fullgraph=True)(torch.ones(1)).item())"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "2.0"
+
+
+def test_tensors_with_no_memory():
+    assert eaves.logsumexp(torch.empty(2, 3, device="meta")).shape == (2,)
+    with FakeTensorMode():
+        fake = torch.empty(2, 3)
+    assert eaves.permute(fake, (1, 0)).shape == (3, 2)
+
+
+def test_tracing_real_tensors_records_the_call():
+    graph = make_fx(lambda x: eaves.add(x, x))(torch.ones(2))
+    assert_close(graph(torch.full((2,), 3.0)), [6, 6])
