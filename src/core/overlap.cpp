@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <numeric>
 #include <span>
@@ -44,18 +45,25 @@ class Terms {
   std::size_t count_ = 0;
 };
 
+/// For numbers that are not negative. Before Ice Lake, x86 divides in 32 bits three times as fast as in 64.
+int64_t quotient(int64_t dividend, int64_t divisor) {
+  if (std::max(dividend, divisor) > UINT32_MAX) return dividend / divisor;
+  return static_cast<std::uint32_t>(dividend) / static_cast<std::uint32_t>(divisor);
+}
+
 /// Folds each term into a smaller one that fills the gaps between its values, where there is one.
 std::span<Term> fold(std::span<Term> terms) {
   std::size_t kept = 0;
   for (const Term term : terms) {
     const auto smaller = terms.first(kept);
     const auto filler = std::ranges::find_if(smaller, [&](Term other) {
-      return term.step <= other.step * (other.last + 1) && term.step % other.step == 0;
+      return term.step <= other.step * (other.last + 1) &&
+             quotient(term.step, other.step) * other.step == term.step;
     });
     if (filler == smaller.end()) {
       terms[kept++] = term;
     } else {
-      filler->last += term.step / filler->step * term.last;
+      filler->last += quotient(term.step, filler->step) * term.last;
     }
   }
   return terms.first(kept);
@@ -81,11 +89,14 @@ bool remainders_fit(std::span<const Term> terms, int64_t reach, int64_t target) 
 /// Whether the terms can sum to the target, trying each useful value of the largest.
 Overlap search(std::span<const Term> terms, int64_t target, int& steps_left) {  // NOLINT(misc-no-recursion)
   const int64_t reach = reach_of(terms);
-  if (target < 0 || target > reach || !remainders_fit(terms, reach, target)) return Overlap::none;
-  if (terms.size() <= 1) return Overlap::certain;
+  if (target < 0 || target > reach) return Overlap::none;
+  if (target == 0) return Overlap::certain;
   const Term top = terms.back();
   const int64_t rest = reach - (top.step * top.last);
-  for (int64_t i = std::min(top.last, target / top.step); i >= 0 && target - (i * top.step) <= rest; --i) {
+  // Divisors are slow to find, and prune only where the largest term has many useful values.
+  if (rest / 4 > top.step && !remainders_fit(terms, reach, target)) return Overlap::none;
+  for (int64_t i = std::min(top.last, quotient(target, top.step)); i >= 0 && target - (i * top.step) <= rest;
+       --i) {
     if (--steps_left < 0) return Overlap::undecided;
     const Overlap found = search(terms.first(terms.size() - 1), target - (i * top.step), steps_left);
     if (found != Overlap::none) return found;
@@ -110,13 +121,16 @@ bool is_nested(const Footprint& array) {
 
 Overlap overlap(const Footprint& a, const Footprint& b) {
   if (!a.range_meets(b)) return Overlap::none;
-  // A shared byte lies some way above the first of a and some way below the last of b.
+  // A shared unit lies some way above the first of a and some way below the last of b. With one type and
+  // aligned addresses, the unit is an element.
+  const std::uintptr_t span = b.end - a.begin;
+  const int shift = std::countr_zero(span | static_cast<unsigned>(a.width) | static_cast<unsigned>(b.width));
   Terms terms;
-  terms.insert_axes(a, a.width);
-  terms.insert_axes(b, b.width);
-  terms.insert({.step = 1, .last = a.width + b.width - 2});
+  terms.insert_axes(a, a.width >> shift);
+  terms.insert_axes(b, b.width >> shift);
+  terms.insert({.step = 1, .last = ((a.width + b.width) >> shift) - 2});
   int steps_left = kSearchSteps;
-  return search(fold(terms.all()), static_cast<int64_t>(b.end - 1 - a.begin), steps_left);
+  return search(fold(terms.all()), static_cast<int64_t>(span >> shift) - 1, steps_left);
 }
 
 Overlap self_overlap(const Footprint& array) {
