@@ -1,0 +1,34 @@
+option(EAVES_SANITIZE "Run the emulated kernels under ASan and UBSan" ON)
+
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/cuda/plan/*.cpp)
+list(FILTER kernels EXCLUDE REGEX "/runtime\\.cu$")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+
+# This folder comes first, so that its cuda/device/intrinsics.cuh hides the real one.
+add_library(eaves_emulator OBJECT fiber.cpp runtime.cpp threads.cpp)
+target_include_directories(eaves_emulator BEFORE PUBLIC .)
+target_link_libraries(eaves_emulator PUBLIC eaves_internal)
+
+# -Og compiles about as fast as -O0, and in two thirds of the time of -O1.
+add_library(eaves_emulated_kernels OBJECT ${kernels})
+target_link_libraries(eaves_emulated_kernels PRIVATE eaves_emulator)
+target_compile_options(eaves_emulated_kernels PRIVATE -Og -g1 -fno-strict-aliasing -Wno-unknown-pragmas
+                                                      -Wno-uninitialized)
+
+add_executable(eaves_emulated_tests targets.cpp $<TARGET_OBJECTS:eaves_ops> $<TARGET_OBJECTS:eaves_cpu>)
+target_link_libraries(eaves_emulated_tests PRIVATE eaves_test_bodies eaves_emulated_kernels eaves_emulator
+                                                   OpenMP::OpenMP_CXX)
+set_target_properties(eaves_emulated_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+if(EAVES_SANITIZE)
+  # Not pointer-overflow: kernels form addresses outside their arrays that they never use.
+  set(sanitize -fsanitize=address,alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero)
+  target_compile_options(eaves_emulated_kernels PRIVATE ${sanitize} -fno-sanitize-recover=all
+                                                        -fno-sanitize-address-use-after-scope)
+  target_compile_definitions(eaves_emulator PRIVATE EAVES_SANITIZE)
+  target_link_options(eaves_emulated_tests PRIVATE ${sanitize})
+endif()
+
+foreach(device tiny tiny_no_clusters h100)
+  eaves_add_run(emulated_${device} eaves_emulated_tests ${device})
+endforeach()

@@ -1,0 +1,69 @@
+#pragma once
+
+// Stands in for src/cuda/device/intrinsics.cuh, which says what each function means.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+#include "builtins.h"
+#include "core/floats.h"
+#include "cuda/runtime.h"
+#include "emulator.h"
+
+#define EAVES_DEVICE inline
+
+namespace eaves::cuda {
+
+template <class Args>
+void launch(void (*kernel)(Args), const Grid& grid, const Queue& queue, const Args& args) {
+  emulator::launch(grid, queue, [&] { kernel(args); });
+}
+
+inline void begin_kernel() { emulator::note_begin_kernel(); }
+inline void admit_next_kernel() {}
+inline void prefetch_to_l2(const void* /*address*/) {}
+
+inline std::byte* dynamic_shared() { return emulator::block_shared(); }
+
+inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int Pending = 0>
+void wait_copies() {
+  emulator::wait_for_copies(Pending);
+}
+
+inline void cluster_arrive() { emulator::arrive_at_cluster(); }
+inline void cluster_wait() { emulator::wait_for_cluster(); }
+
+inline void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}
+
+template <class T>
+T* in_cluster_block(T* shared, int rank) {
+  return static_cast<T*>(emulator::map_to_block(shared, rank));
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+inline float max_or_nan(float a, float b) {
+  return std::isunordered(a, b) ? std::numeric_limits<float>::quiet_NaN() : std::max(a, b);
+}
+
+// Not inlined, because every unrolled loop of every kernel would hold many copies.
+template <class T>
+[[gnu::noinline, gnu::const]] std::array<float, 2> widen_pair(std::uint32_t bits) {
+  using Bits = decltype(T::bits);
+  return {to_compute(T{static_cast<Bits>(bits)}), to_compute(T{static_cast<Bits>(bits >> 8 * sizeof(T))})};
+}
+
+template <class T>
+[[gnu::noinline, gnu::const]] std::uint32_t narrow_pair(float low, float high) {
+  return round_to<T>(low).bits | std::uint32_t{round_to<T>(high).bits} << 8 * sizeof(T);
+}
+
+}  // namespace eaves::cuda

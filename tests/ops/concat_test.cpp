@@ -1,0 +1,64 @@
+#include "support/case.h"
+
+namespace eaves::test {
+namespace {
+
+using enum DType;
+
+Work joining(const std::vector<Array>& pieces, const Array& out, int axis) {
+  return [=](const Context& context) {
+    std::vector<View> views;
+    views.reserve(pieces.size());
+    for (const Array& piece : pieces) views.push_back(piece.in());
+    concat(views, out.out(), {.axis = axis}, context);
+  };
+}
+
+TEST(Concat, MovesBits) {
+  for_cases(300, [](Case& c) {
+    const DType type = c.pick(kWidths);
+    const int64_t count = c.chance(0.05) ? c.integer(30, 300) : c.pick({1, 2, 2, 2, 3, 4, 9});
+    Shape shape = c.shape(c.rank(1), 2 * c.budget() / count + 1);
+    const int axis = c.note("axis", static_cast<int>(c.integer(0, std::ssize(shape) - 1)));
+    const int64_t longest = shape[axis];
+    int64_t total = 0;
+    std::vector<Array> pieces;
+    for (int64_t i = 0; i < count; ++i) {
+      shape[axis] = c.chance(0.08) ? 0 : c.chance(0.6) ? c.extent_near(longest) : c.extent(longest);
+      pieces.push_back(c.input("piece " + std::to_string(i), type, shape));
+      total += shape[axis];
+    }
+    shape[axis] = total;
+    const Array out = c.output("out", type, shape);
+    c.run(joining(pieces, out, c.chance(0.5) ? axis : axis - out.rank()));
+    int64_t start = 0;
+    for (const Array& piece : pieces) {
+      c.expect_bits(out.slice(axis, start, piece.size(axis)), piece.bits());
+      start += piece.size(axis);
+    }
+  });
+}
+
+TEST(Concat, FollowsTheLogicalOrder) {
+  Case c;
+  const Array x = c.given("x", f32, {2, 3}, counting(6));
+  const Array out = c.output("out", f32, {3, 2});
+  c.run(joining({x.permuted({1, 0})}, out, 0));
+  c.expect(out, {0, 3, 1, 4, 2, 5});
+}
+
+TEST(Concat, RefusesBadArguments) {
+  Case c;
+  const Array a = c.input("a", f32, {2, 3});
+  const Array out = c.in_out("out", f32, {4, 3});
+  c.expect_refusal("concat: arrays ", joining({}, out, 0));
+  c.expect_refusal("concat: axis ", joining({a, a}, out, 2));
+  c.expect_refusal("concat: arrays[1] ", joining({a, a.slice(1, 0, 2)}, out, 0));
+  c.expect_refusal("concat: arrays[1] ", joining({a, a.select(0, 0)}, out, 0));
+  c.expect_refusal<TypeError>("concat: arrays[1] ", joining({a, c.input("b", f16, {2, 3})}, out, 0));
+  c.expect_refusal("concat: out ", joining({a, a, a}, out, 0));
+  c.expect_refusal("concat: out ", joining({a, out.slice(0, 1, 2)}, out, 0));
+}
+
+}  // namespace
+}  // namespace eaves::test
