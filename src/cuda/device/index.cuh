@@ -34,6 +34,24 @@ class Divisor {
   int shift_;
 };
 
+/// number / divisor for numbers below 2^16: the half keeps the approximate quotient off the integers.
+EAVES_DEVICE int small_quotient(int number, int divisor) {
+  return static_cast<int>(__fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
+}
+
+/// One array of a loop nest, with the axes merged that it alone would allow.
+template <int Arrays>
+Axes<1> axes_of(const Axes<Arrays>& axes, int array) {
+  Axes<1> own;
+  for (int i = 0; i < axes.rank; ++i) {
+    const int64_t stride = axes.stride[array][i];
+    if (own.rank == 0 || own.inner_stride(0) != stride * axes.size[i]) own.size[own.rank++] = 1;
+    own.size[own.rank - 1] *= axes.size[i];
+    own.stride[0][own.rank - 1] = stride;
+  }
+  return own;
+}
+
 template <int Arrays>
 using Offsets = std::array<int64_t, Arrays>;
 
@@ -45,10 +63,13 @@ struct Indexer {
     int64_t stride[Arrays];
   };
   int rank;
+  /// A bit for each array whose offset is a multiple of the index.
+  unsigned linear;
   Axis axis[kMaxAxes];
 
   Indexer() = default;
-  explicit Indexer(const Axes<Arrays>& axes) : rank(axes.rank) {
+  explicit Indexer(const Axes<Arrays>& axes) : rank(axes.rank), linear(0) {
+    for (int array = 0; array < Arrays; ++array) linear |= (axes_of(axes, array).rank == 1 ? 1U : 0U) << array;
     for (int i = 0; i < rank; ++i) {
       axis[i].size = Divisor(std::max<int64_t>(1, axes.size[rank - 1 - i]));
       for (int array = 0; array < Arrays; ++array) axis[i].stride[array] = axes.stride[array][rank - 1 - i];
@@ -74,20 +95,20 @@ struct Indexer {
     }
     return offsets;
   }
-};
 
-/// One array of a loop nest, with the axes merged that it alone would allow.
-template <int Arrays>
-Axes<1> axes_of(const Axes<Arrays>& axes, int array) {
-  Axes<1> own;
-  for (int i = 0; i < axes.rank; ++i) {
-    const int64_t stride = axes.stride[array][i];
-    if (own.rank == 0 || own.inner_stride(0) != stride * axes.size[i]) own.size[own.rank++] = 1;
-    own.size[own.rank - 1] *= axes.size[i];
-    own.stride[0][own.rank - 1] = stride;
+  /// One array's offset, for kernels that cannot spare the registers for all.
+  [[nodiscard]] EAVES_DEVICE int64_t offset(int64_t index, int array) const {
+    if ((linear >> array & 1) != 0) return index * axis[0].stride[array];
+    int64_t sum = 0;
+#pragma unroll 1
+    for (int i = 0; i < rank; ++i) {
+      const auto [outer, position] = axis[i].size.divide(index);
+      sum += position * axis[i].stride[array];
+      index = outer;
+    }
+    return sum;
   }
-  return own;
-}
+};
 
 /// The extent of one array of a loop nest, each of whose positions starts a run of `run` elements.
 template <int Arrays>
@@ -118,6 +139,16 @@ bool strides_divide(const Axes<Arrays>& axes, int array, int lanes) {
 template <int Arrays>
 bool starts_aligned(const void* data, int width, const Axes<Arrays>& axes, int array, int lanes) {
   return misalignment(data, std::min(kPackBytes, lanes * width)) == 0 && strides_divide(axes, array, lanes);
+}
+
+/// Whether two arrays are equally misaligned at every position.
+template <int Arrays>
+bool equally_aligned(const void* a, const void* b, int width, const Axes<Arrays>& axes, int array_a,
+                     int array_b) {
+  for (int i = 0; i < axes.rank; ++i) {
+    if ((axes.stride[array_a][i] - axes.stride[array_b][i]) * width % kPackBytes != 0) return false;
+  }
+  return misalignment(a) == misalignment(b);
 }
 
 EAVES_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }

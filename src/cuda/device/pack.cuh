@@ -59,6 +59,15 @@ struct Pack {
     }
   }
 
+  /// Zeroes the elements from `count` on.
+  EAVES_DEVICE void keep_first(int count) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const int kept_bits = std::clamp(8 * (count * kWidth<T> - 4 * w), 0, 32);
+      word[w] &= static_cast<uint32_t>((uint64_t{1} << kept_bits) - 1);
+    }
+  }
+
   /// Fills element i, which must be zero so far.
   EAVES_DEVICE void insert(int i, Raw<kWidth<T>> element) {
     if constexpr (kWidth<T> < 4) {
@@ -126,6 +135,14 @@ EAVES_DEVICE void store_some(T* address, const Pack<T, N>& pack, int first, int 
 struct Extent {
   std::uintptr_t begin;
   std::uintptr_t end;
+
+  /// Whether the aligned accesses of so many bytes that cover [first, last) stay inside.
+  [[nodiscard]] EAVES_DEVICE bool holds_packs_around(const void* first, const void* last,
+                                                     unsigned bytes = kPackBytes) const {
+    const std::uintptr_t round = ~std::uintptr_t{bytes - 1};
+    return (reinterpret_cast<std::uintptr_t>(first) & round) >= begin &&
+           ((reinterpret_cast<std::uintptr_t>(last) + bytes - 1) & round) <= end;
+  }
 };
 
 /// A pack at any address, read as the two aligned packs around it. Reading and shifting are separate
@@ -139,9 +156,7 @@ class Window {
  public:
   /// Whether read() stays within the array. It may not, within a pack of either end.
   static EAVES_DEVICE bool fits(const T* address, const Extent& extent) {
-    const auto first = reinterpret_cast<std::uintptr_t>(address);
-    constexpr auto kRound = ~std::uintptr_t{kBytes - 1};
-    return (first & kRound) >= extent.begin && ((first + 2 * kBytes - 1) & kRound) <= extent.end;
+    return extent.holds_packs_around(address, address + N, kBytes);
   }
 
   EAVES_DEVICE void read(const T* address) {
@@ -158,8 +173,17 @@ class Window {
   }
 
   [[nodiscard]] EAVES_DEVICE Pack<T, N> pack() const {
-    if constexpr (N == 1) return low_;
-    if constexpr (kBytes == 2) return {{(low_.word[0] | high_.word[0] << 16) >> 8 * shift_ & 0xFFFF}};
+    if constexpr (N == 1) {
+      return low_;
+    } else if constexpr (kBytes == 2) {
+      return {{(low_.word[0] | high_.word[0] << 16) >> 8 * shift_ & 0xFFFF}};
+    } else {
+      return shifted();
+    }
+  }
+
+ private:
+  [[nodiscard]] EAVES_DEVICE Pack<T, N> shifted() const {
     uint32_t words[2 * kWords];
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
@@ -179,7 +203,6 @@ class Window {
     return result;
   }
 
- private:
   Pack<T, N> low_{};
   Pack<T, N> high_{};
   int shift_ = 0;

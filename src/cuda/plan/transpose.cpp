@@ -1,0 +1,231 @@
+#include "cuda/plan/transpose.h"
+
+#include <array>
+#include <numeric>
+
+namespace eaves::cuda {
+namespace {
+
+constexpr int kMaxTileBytes = 32768;  // H100
+constexpr int kMinTileBytes = 4096;
+/// Shared runs this long are gathered directly, if they are whole sectors and if they are not.
+constexpr int kLongAlignedRunBytes = 128;  // H100
+constexpr int kLongRunBytes = 2048;        // H100
+constexpr int kMaxInRunBytes = kWarp * kPackBytes;
+constexpr int kSectorBytes = 32;
+constexpr int kNoSwizzle = 24;
+
+using Extents = std::array<int64_t, kMaxAxes>;
+
+/// The axes that are contiguous in one array, innermost first.
+struct Chain {
+  int length = 0;
+  int64_t elements = 1;
+  std::array<int, kMaxAxes> axis{};
+
+  Chain(const Axes<2>& axes, int array) {
+    for (int a = axes.rank - 1; a >= 0; --a) {
+      if (axes.stride[array][a] != elements || axes.size[a] == 1) continue;
+      axis[length++] = a;
+      elements *= axes.size[a];
+      a = axes.rank;
+    }
+  }
+
+  /// The first axis that a tile does not cover whole, or -1.
+  [[nodiscard]] int first_open(const Axes<2>& axes, const Extents& extents) const {
+    for (int i = 0; i < length; ++i) {
+      if (extents[axis[i]] < axes.size[axis[i]]) return axis[i];
+    }
+    return -1;
+  }
+};
+
+/// Widens the tile until the chain's runs have about `bytes`, in equal steps that keep packs aligned.
+void cover(const MoveProblem& problem, const Chain& chain, int bytes, Extents& extents) {
+  int64_t run = problem.width;
+  for (int i = 0; i < chain.length && run < bytes; ++i) {
+    const int axis = chain.axis[i];
+    const int64_t size = problem.axes.size[axis];
+    const int64_t wanted = ceil_div<int64_t>(bytes, run);
+    int64_t extent = ceil_div(size, std::max<int64_t>(1, (size + wanted / 2) / wanted));
+    for (const int64_t boundary : {kSectorBytes, kPackBytes}) {
+      const int64_t rounded = round_up(extent, boundary / std::gcd(boundary, run));
+      if (8 * (rounded - extent) <= extent) extent = rounded;
+    }
+    extents[axis] = std::max(extents[axis], std::min(size, extent));
+    if (extent < size) return;
+    run *= size;
+  }
+}
+
+Extents choose_extents(const MoveProblem& problem, const Chain& in, const Chain& out,
+                       const DeviceInfo& device) {
+  const int64_t limit = std::clamp<int64_t>(problem.axes.count() * problem.width / (4 * device.multiprocessors),
+                                            kMinTileBytes, kMaxTileBytes);
+  Extents best{};
+  std::array<int, 2> run_bytes{kPackBytes, kPackBytes};
+  for (int turn = 0; run_bytes[0] <= limit; ++turn) {
+    Extents extents;
+    extents.fill(1);
+    cover(problem, out, run_bytes[0], extents);
+    cover(problem, in, run_bytes[1], extents);
+    const int64_t bytes =
+        std::accumulate(extents.begin(), extents.end(), int64_t{problem.width}, std::multiplies{});
+    if (bytes > limit && turn > 0) break;
+    best = extents;
+    run_bytes[turn % 2] *= 2;
+  }
+  return best;
+}
+
+int shared_offset(const TileAxes& axes, int index) {
+  int offset = 0;
+  for (int i = 0; i < axes.rank; ++i) {
+    offset += index % axes.axis[i].size * axes.axis[i].shared_stride;
+    index /= axes.axis[i].size;
+  }
+  return offset;
+}
+
+/// Plays the first warp's first scatter under each swizzle, and keeps the one with fewest bank conflicts.
+int choose_swizzle(const TileShape& tile, int width) {
+  const int lanes = kPackBytes / width;
+  const int packs = ceil_div(tile.in_elements.count, lanes);
+  std::array<int, kWarp> addresses{};
+  for (int lane = 0; lane < kWarp; ++lane) {
+    addresses[lane] =
+        shared_offset(tile.in_elements, lane % packs * lanes) + shared_offset(tile.in_runs, lane / packs);
+  }
+  std::ranges::sort(addresses);
+  const auto conflicts = [&](int shift) {
+    std::array<int, kWarp> words_in_bank{};
+    for (int lane = 0; lane < kWarp; ++lane) {
+      if (lane == 0 || addresses[lane] / 4 != addresses[lane - 1] / 4) {
+        ++words_in_bank[swizzled(addresses[lane], shift) / 4 % kWarp];
+      }
+    }
+    return std::ranges::max(words_in_bank);
+  };
+  return std::ranges::min({kNoSwizzle, 3, 4, 5, 6, 7, 8}, {}, conflicts);
+}
+
+TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out, const Extents& extents) {
+  const Axes<2>& axes = problem.axes;
+  const int width = problem.width;
+  TileShape tile{};
+  std::array<int, kMaxAxes> shared_stride{};
+  const auto tile_axis = [&](int axis, int array) {
+    return TileAxes::Axis{static_cast<int>(extents[axis]), shared_stride[axis],
+                          axes.stride[array][axis] * width};
+  };
+
+  int span = width;
+  for (int i = 0; i < out.length; ++i) {
+    const int axis = out.axis[i];
+    shared_stride[axis] = span;
+    span *= static_cast<int>(extents[axis]);
+    if (extents[axis] < axes.size[axis]) break;
+  }
+  tile.out_run_bytes = span;
+  for (int i = 0; i < in.length; ++i) {
+    const int axis = in.axis[i];
+    if (extents[axis] == 1 || shared_stride[axis] != 0) continue;
+    shared_stride[axis] =
+        span + static_cast<int>((axes.stride[MoveProblem::kOut][axis] * width - span) & (kPackBytes - 1));
+    span = shared_stride[axis] * static_cast<int>(extents[axis]);
+    tile.out_runs.push(tile_axis(axis, MoveProblem::kOut));
+  }
+  tile.shared_bytes = round_up(span + kPackBytes, 128);
+
+  Extents unread = extents;
+  tile.cuts = 1;
+  for (int i = 0; i < in.length && extents[in.axis[i]] > 1; ++i) {
+    const int axis = in.axis[i];
+    TileAxes::Axis whole = tile_axis(axis, MoveProblem::kIn);
+    const int inner = tile.in_elements.count;
+    unread[axis] = 1;
+    tile.last_cut_elements = inner * whole.size;
+    if (const int most = kMaxInRunBytes / (inner * width); whole.size > most) {
+      const int unit = kPackBytes / std::gcd(kPackBytes, inner * width);
+      const int step = unit <= most ? unit : 1;
+      const int cut = round_up(ceil_div(whole.size, ceil_div(whole.size, most / step * step)), step);
+      tile.cuts = ceil_div(whole.size, cut);
+      tile.last_cut_elements = inner * (whole.size - (tile.cuts - 1) * cut);
+      tile.in_runs.push({tile.cuts, whole.shared_stride * cut, whole.global_stride * cut});
+      whole.size = cut;
+    }
+    if (whole.size > 1) tile.in_elements.push(whole);
+    if (whole.size < axes.size[axis]) break;
+  }
+  for (int axis = axes.rank - 1; axis >= 0; --axis) {
+    if (unread[axis] > 1) tile.in_runs.push(tile_axis(axis, MoveProblem::kIn));
+  }
+  tile.swizzle_shift = choose_swizzle(tile, width);
+  return tile;
+}
+
+/// Tiles that share sectors run close in time, so that the sectors meet in L2.
+void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, Extents extents,
+                 TransposePlan& plan) {
+  const Axes<2>& axes = problem.axes;
+  const auto add = [&](int axis) {
+    if (axis < 0 || extents[axis] == axes.size[axis]) return;
+    const int64_t count = ceil_div(axes.size[axis], extents[axis]);
+    plan.steps[plan.rank++] = {count, extents[axis], axes.size[axis] - extents[axis],
+                               axes.stride[MoveProblem::kIn][axis] * problem.width,
+                               axes.stride[MoveProblem::kOut][axis] * problem.width};
+    plan.tiles *= count;
+    extents[axis] = axes.size[axis];
+  };
+  const int along_in = in.first_open(axes, extents);
+  add(out.first_open(axes, extents));
+  add(along_in);
+  constexpr int kFarTiles = 256;  // H100
+  if (plan.rank == 2 && plan.steps[0].count > std::max<int64_t>(kFarTiles, plan.steps[1].count)) {
+    std::swap(plan.steps[0], plan.steps[1]);
+  }
+  for (int axis = axes.rank - 1; axis >= 0; --axis) add(axis);
+}
+
+bool aligned(const TransposePlan& plan, const void* data, const TileAxes& runs, int64_t lengths,
+             int64_t TransposePlan::Steps::* stride) {
+  int64_t bits = reinterpret_cast<std::intptr_t>(data) | lengths;
+  for (int i = 0; i < runs.rank; ++i) bits |= runs.axis[i].global_stride;
+  for (int i = 0; i < plan.rank; ++i) {
+    const TransposePlan::Steps& steps = plan.steps[i];
+    bits |= steps.extent * (steps.*stride) | steps.last_start * (steps.*stride);
+  }
+  return bits % kPackBytes == 0;
+}
+
+}  // namespace
+
+std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const DeviceInfo& device) {
+  const Axes<2>& axes = problem.axes;
+  const int width = problem.width;
+  const Chain in(axes, MoveProblem::kIn);
+  const Chain out(axes, MoveProblem::kOut);
+  if (axes.rank == 1 || std::min(in.elements, out.elements) * width < 2 * kSectorBytes) return std::nullopt;
+  if (in.axis[0] == out.axis[0]) {
+    const int64_t run = axes.size[in.axis[0]] * width;
+    const bool sectors = width == kPackBytes && run % kSectorBytes == 0;
+    if (run >= (sectors ? kLongAlignedRunBytes : kLongRunBytes) || in.length == 1) return std::nullopt;
+  }
+
+  const Extents extents = choose_extents(problem, in, out, device);
+  TransposePlan plan{};
+  plan.tile = lay_out(problem, in, out, extents);
+  plan.tiles = 1;
+  const TileShape& tile = plan.tile;
+  if (tile.out_run_bytes < kPackBytes) return std::nullopt;
+  order_tiles(problem, in, out, extents, plan);
+  plan.in_aligned =
+      aligned(plan, problem.in, tile.in_runs, (tile.in_elements.count | tile.last_cut_elements) * width,
+              &TransposePlan::Steps::in_stride);
+  plan.out_aligned =
+      aligned(plan, problem.out, tile.out_runs, tile.out_run_bytes, &TransposePlan::Steps::out_stride);
+  return plan;
+}
+
+}  // namespace eaves::cuda

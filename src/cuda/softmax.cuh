@@ -1,0 +1,216 @@
+#pragma once
+
+// What the softmax kernels share. Each holds a slice of a row in registers, and they differ in how they
+// read and write it.
+
+#include "cuda/device/reduce.cuh"
+#include "cuda/plan/row_group.h"
+#include "problem/softmax.h"
+
+namespace eaves::cuda {
+
+/// The scores that a thread holds: 128 bytes of registers.
+template <class C>
+inline constexpr int kHeld = 128 / kWidth<C>;
+
+enum class Stage : std::uint8_t {
+  whole,     // reads x and writes the result
+  partials,  // reads x and writes each slice's peak and total
+  apply,     // reads x and each row's peak and inverse, and writes the result
+};
+
+struct SoftmaxTask {
+  enum Array : std::uint8_t { kOut, kX, kMask, kLengths, kCausalRow, kPeak, kTotal, kArrays };
+  Stage stage;
+  SoftmaxForm form;
+  Input x;
+  Output out;
+  Scoring scoring;
+  int64_t columns;
+  int64_t x_stride;
+  int64_t out_stride;
+  /// For `partials`, the slice's columns and the strides between slices.
+  int64_t tile;
+  int64_t peak_stride;
+  int64_t total_stride;
+  Output peak;
+  Output total;
+
+  /// f64 if any array is.
+  DType compute;
+
+  [[nodiscard]] constexpr bool writes_rows() const {
+    return stage != Stage::partials && form != SoftmaxForm::logsumexp;
+  }
+};
+
+struct SoftmaxJob : SoftmaxTask {
+  Axes<kArrays> rows;
+};
+
+struct SoftmaxArgs : SoftmaxTask {
+  int64_t row_count;
+  int slice;
+  Divisor slices;
+  Extent x_extent;
+  RowPlan group;
+  Teams teams;
+  int rows_per_block;
+  Indexer<kArrays> rows;
+
+  SoftmaxArgs(const SoftmaxJob& job, int64_t slice_columns)
+      : SoftmaxTask(job),
+        row_count(job.rows.count()),
+        slice(static_cast<int>(slice_columns)),
+        slices(std::max<int64_t>(1, ceil_div(job.columns, std::max<int64_t>(1, slice_columns)))),
+        x_extent(extent_of(job.x.data, size_of(job.x.type), job.rows, kX, job.columns)),
+        group{},
+        teams{},
+        rows_per_block(0),
+        rows(job.rows) {}
+};
+
+/// A thread's slice. Threads past the last row get an empty one, so that they can join reductions.
+struct Slice {
+  int64_t row;
+  int64_t index;
+  bool exists;
+  int count;
+
+  Slice() = default;
+  EAVES_DEVICE Slice(const SoftmaxArgs& args, int64_t row_number, int64_t slice_index)
+      : row(row_number < args.row_count ? row_number : 0),
+        index(slice_index),
+        exists(row_number < args.row_count),
+        count(exists ? at_most(args.columns - index * args.slice, args.slice) : 0) {}
+
+  /// The offset of the first column.
+  [[nodiscard]] EAVES_DEVICE int64_t offset(const SoftmaxArgs& args, int array, int64_t stride = 1) const {
+    return args.rows.offset(row, array) + index * args.slice * stride;
+  }
+
+  /// The leading columns that `causal` and `lengths` leave visible.
+  [[nodiscard]] EAVES_DEVICE int visible(const SoftmaxArgs& args) const {
+    const Scoring& scoring = args.scoring;
+    int seen = count;
+    if (scoring.causal) {
+      seen = at_most(
+          args.rows.offset(row, SoftmaxTask::kCausalRow) + scoring.causal_offset - index * args.slice, seen);
+    }
+    if (scoring.lengths.data != nullptr) {
+      const int64_t length = load_index(scoring.lengths, args.rows.offset(row, SoftmaxTask::kLengths));
+      seen = at_most(std::max<int64_t>(0, length) - index * args.slice, seen);
+    }
+    return seen;
+  }
+};
+
+/// Calls body(std::type_identity<M>{}) if there is a mask, with M as Raw<1> for bool.
+template <class T, class C = Compute<T>, class Body>
+EAVES_DEVICE void switch_mask(const Input& mask, Body&& body) {
+  if (mask.data == nullptr) return;
+  if (mask.type == DType::boolean) return body(std::type_identity<Raw<1>>{});
+  if constexpr (std::is_same_v<C, double>) {
+    switch_float<C, false>(mask.type, body);  // f64 may be the result's type alone
+  } else if (kWidth<T> == 4 || mask.type == dtype_of<T>) {
+    body(std::type_identity<T>{});
+  } else {
+    body(std::type_identity<float>{});
+  }
+}
+
+template <class M, int N, class C>
+EAVES_DEVICE C masked(C score, const Pack<M, N>& mask, int lane) {
+  if constexpr (std::is_same_v<M, Raw<1>>) {
+    return (mask.word[lane / 4] & 0xFFU << lane % 4 * 8) != 0 ? score : -kInfinity<C>;
+  } else {
+    const C bias = widen(mask)[lane];
+    return bias == -kInfinity<C> ? bias : score + bias;
+  }
+}
+
+/// Visits the first `used` of K registers, skipping the rest four at a time.
+template <int K, class Visit>
+EAVES_DEVICE void for_used(int used, Visit visit) {
+  constexpr int kChunk = K < 4 ? K : 4;
+#pragma unroll
+  for (int chunk = 0; chunk < K; chunk += kChunk) {
+    if (chunk >= used) break;
+#pragma unroll
+    for (int k = chunk; k < chunk + kChunk; ++k) visit(k);
+  }
+}
+
+template <class C>
+EAVES_DEVICE C load_statistic(const Output& array, int64_t offset) {
+  return load_as<C>({array.data, array.type}, offset);
+}
+
+template <class C>
+EAVES_DEVICE void write_statistics(const SoftmaxArgs& args, const Slice& slice, const Partial<C>& partial) {
+  if (args.stage == Stage::partials) {
+    static_cast<C*>(
+        args.peak.data)[args.rows.offset(slice.row, SoftmaxTask::kPeak) + slice.index * args.peak_stride] =
+        partial.peak;
+    static_cast<C*>(
+        args.total.data)[args.rows.offset(slice.row, SoftmaxTask::kTotal) + slice.index * args.total_stride] =
+        partial.total;
+  } else if (slice.index == 0) {
+    const C result = std::isinf(partial.peak) ? partial.peak : partial.peak + std::log(partial.total);
+    store_as(args.out, args.rows.offset(slice.row, SoftmaxTask::kOut), result);
+  }
+}
+
+/// Turns scores into results, and tells whether there are any to write. reduce(value, op) joins the
+/// threads that share one peak, and combine(partial) joins such sets into the row.
+template <class C, std::size_t K, class Reduce, class Combine>
+EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool leader, std::array<C, K>& scores,
+                            int used, Reduce reduce, Combine combine) {
+  const bool logarithm = args.form == SoftmaxForm::log_softmax;
+  Partial<C> own{-kInfinity<C>, 0};
+  C inverse = 0;
+  if (args.stage == Stage::apply) {
+    own.peak = load_statistic<C>(args.peak, args.rows.offset(slice.row, SoftmaxTask::kPeak));
+    inverse = load_statistic<C>(args.total, args.rows.offset(slice.row, SoftmaxTask::kTotal));
+  } else {
+    for_used<K>(used, [&](int k) { own.peak = max_or_nan(own.peak, scores[k]); });
+    own.peak = reduce(own.peak, Max{});
+  }
+  const C shift = shift_for(own.peak);
+  for_used<K>(used, [&](int k) {
+    const C weight = fast_exp(scores[k] - shift);
+    own.total += weight;
+    if (!logarithm) scores[k] = weight;
+  });
+
+  Partial<C> row{own.peak, 0};
+  if (args.stage == Stage::apply) {
+    if (args.form != SoftmaxForm::softmax) row.total = 1 / inverse;
+  } else {
+    own.total = reduce(own.total, Plus{});
+    row = combine(own);
+    inverse = row.peak == -kInfinity<C> ? 0 : fast_exp(own.peak - row.peak) * fast_inverse(row.total);
+  }
+  if (!args.writes_rows()) {
+    if (leader && slice.exists) write_statistics(args, slice, row);
+    return false;
+  }
+  if (logarithm) {
+    const C row_shift = shift_for(row.peak);
+    const C log_total = row.peak == -kInfinity<C> ? 0 : std::log(row.total);
+    for_used<K>(used, [&](int k) { scores[k] = scores[k] - row_shift - log_total; });
+  } else {
+    for_used<K>(used, [&](int k) { scores[k] *= inverse; });
+  }
+  return true;
+}
+
+/// Each of these queues its kernel and returns true if the job's layout and length suit it.
+bool try_packs(const SoftmaxJob& job, bool only_if_snug, const Queue& queue);
+bool try_staged(const SoftmaxJob& job, const Queue& queue);
+bool try_elements(const SoftmaxJob& job, const Queue& queue);
+
+/// The columns in a slice of a row that is too long to hold, which try_elements() always accepts.
+int64_t split_columns(const SoftmaxJob& job, const DeviceInfo& device);
+
+}  // namespace eaves::cuda
