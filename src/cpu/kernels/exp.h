@@ -1,0 +1,97 @@
+#pragma once
+
+#include <array>
+#include <numbers>
+
+#include "cpu/kernels/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+
+namespace detail {
+
+template <class C>
+struct ExpTraits;
+
+template <>
+struct ExpTraits<float> {
+  /// Beyond these the result is 0 and infinity.
+  static constexpr float kLeast = -104;
+  static constexpr float kMost = 89;
+  /// ln 2 in two parts, the first so short that its multiples are exact.
+  static constexpr float kLn2High = 0x1.62e4p-1F;
+  static constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+  /// Minimax for |r| <= ln 2 / 2, highest power first, with a relative error of 9.2e-8.
+  static constexpr std::array kSeries = {0x1.0fa7d8p-7F, 0x1.573adp-5F,  0x1.555a6ep-3F,
+                                         0x1.fffdc4p-2F, 0x1.fffff6p-1F, 1.0F};
+};
+
+template <>
+struct ExpTraits<double> {
+  static constexpr double kLeast = -746;
+  static constexpr double kMost = 710;
+  static constexpr double kLn2High = 0x1.62e42feep-1;
+  static constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
+  /// Taylor's, whose remainder is below 5e-18 there.
+  static constexpr std::array kSeries = {
+      1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320, 1.0 / 5040,
+      1.0 / 720,        1.0 / 120,       1.0 / 24,       1.0 / 6,       1.0 / 2,      1.0,         1.0};
+};
+
+/// Adding this rounds to an integer, and leaves that integer in the low bits.
+template <class C>
+inline constexpr C kRounder = 3ULL << (std::numeric_limits<C>::digits - 2);
+
+/// 2^n from n + kRounder.
+template <class C>
+HWY_API Vec<C> power_of_two(Vec<C> rounded) {
+  const hn::RebindToUnsigned<Tag<C>> du;
+  const auto exponent = hn::ShiftLeft<std::numeric_limits<C>::digits - 1>(hn::BitCast(du, rounded));
+  return hn::BitCast(Tag<C>(), hn::Add(exponent, hn::BitCast(du, splat<C>(1))));
+}
+
+}  // namespace detail
+
+/// Right for NaN, both infinities and subnormal results, which Highway's Exp is not.
+template <class V>
+HWY_API V exp(V x) {
+  using C = hn::TFromV<V>;
+  using Traits = detail::ExpTraits<C>;
+  const V rounder = splat(detail::kRounder<C>);
+  const auto vanishes = hn::Lt(x, splat(Traits::kLeast));
+#if HWY_ARCH_X86
+  x = hn::Min(splat(Traits::kMost), x);  // x86 gives the second operand if it is NaN
+#else
+  x = hn::IfThenElse(hn::Gt(x, splat(Traits::kMost)), splat(Traits::kMost), x);
+#endif
+  const V n = hn::Sub(hn::MulAdd(x, splat(std::numbers::log2e_v<C>), rounder), rounder);
+  const V r = hn::NegMulAdd(n, splat(Traits::kLn2Low), hn::NegMulAdd(n, splat(Traits::kLn2High), x));
+  V series = splat(Traits::kSeries[0]);
+  constexpr std::size_t kTerms = Traits::kSeries.size();
+  HWY_UNROLL(16)
+  for (std::size_t i = 1; i < kTerms; ++i) series = hn::MulAdd(series, r, splat(Traits::kSeries[i]));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return hn::IfThenZeroElse(vanishes, hn::MulByFloorPow2(series, n));
+#else
+  // 2^n itself may not be a normal number, but each half of it is.
+  const V half = hn::MulAdd(n, splat<C>(0.5), rounder);
+  const V rest = hn::Add(hn::Sub(n, hn::Sub(half, rounder)), rounder);
+  const V scaled = hn::Mul(series, detail::power_of_two<C>(half));
+  return hn::Mul(hn::IfThenZeroElse(vanishes, scaled),
+                 hn::IfThenZeroElse(vanishes, detail::power_of_two<C>(rest)));
+#endif
+}
+
+template <class V>
+HWY_API V max_or_nan(V a, V b) {
+  return hn::IfThenElse(hn::IsEitherNaN(a, b), splat(kNan<hn::TFromV<V>>), hn::Max(a, b));
+}
+
+/// What to subtract from scores before exp: their peak, unless that would turn an infinity into NaN.
+template <class V>
+HWY_API V shift_for(V peak) {
+  return hn::IfThenElseZero(hn::Lt(hn::Abs(peak), splat(kInfinity<hn::TFromV<V>>)), peak);
+}
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,231 @@
+// Elementwise operations. Long dense rows are mapped where they lie. Anything else goes in patches of
+// several rows, where each array that is not dense over the patch passes through a buffer.
+
+#include "problem/map.h"
+
+#include "cpu/kernels/exp.h"
+#include "cpu/kernels/grid.h"
+#include "cpu/parallel.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+namespace {
+
+constexpr int kOut = MapProblem::kOut;
+constexpr int kA = MapProblem::kA;
+constexpr int kB = MapProblem::kB;
+
+constexpr int64_t kPatchBytes = 4096;
+/// Rows this long pay for a call each.
+constexpr int64_t kLongRowBytes = 512;
+/// Dense spans are handed to threads in pieces of this size.
+constexpr int64_t kSpanBytes = 16 << 10;
+
+struct Span {
+  void* out;
+  const void* a;
+  const void* b;
+  int64_t count;
+};
+
+struct Kernel {
+  void (*apply)(const Kernel& self, Span span);
+  double alpha;
+  DType in_type;
+  DType out_type;
+  bool prefetches;
+};
+
+template <MapOp Op, class C, class T, class Lanes>
+HWY_API Vec<C> evaluate(Vec<C> alpha, const T* a, const T* b, int64_t i, Lanes lanes) {
+  const Vec<C> x = load<C>(a + i, lanes);
+  if constexpr (Op == MapOp::scale) {
+    return hn::Mul(alpha, x);
+  } else if constexpr (Op == MapOp::swiglu) {
+    const Vec<C> small = exp(hn::Neg(hn::Abs(x)));
+    const Vec<C> numerator = hn::IfThenElse(hn::Lt(x, splat<C>(0)), hn::Mul(x, small), x);
+    return hn::Mul(hn::Div(numerator, hn::Add(small, splat<C>(1))), load<C>(b + i, lanes));
+  } else {
+    return hn::MulAdd(alpha, x, load<C>(b + i, lanes));
+  }
+}
+
+/// `add` is `axpy` with alpha 1.
+template <MapOp Op, class T>
+HWY_FLATTEN void map_span(const Kernel& kernel, Span span) {
+  using C = Compute<T>;
+  auto* out = static_cast<T*>(span.out);
+  const auto* a = static_cast<const T*>(span.a);
+  const auto* b = static_cast<const T*>(span.b);
+  const Vec<C> alpha = splat(static_cast<C>(kernel.alpha));
+  const auto map = [&](int64_t i, auto lanes) {
+    store(evaluate<Op, C>(alpha, a, b, i, lanes), out + i, lanes);
+  };
+
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, C> && Op != MapOp::swiglu) {
+    // So little arithmetic waits on stores, which cost double across two cache lines.
+    const auto skew = static_cast<int64_t>(-std::bit_cast<std::uintptr_t>(out) / sizeof(T) % kLanes<C>);
+    i = std::min(span.count, skew);
+    if (i > 0) map(0, Part{static_cast<std::size_t>(i)});
+    const int64_t unrolled_end = kernel.prefetches ? 0 : span.count - 4 * kLanes<C>;
+    for (; i <= unrolled_end - 1; i += 4 * kLanes<C>) {
+      Vec<C> results[4];
+      HWY_UNROLL(4)
+      for (int k = 0; k < 4; ++k) results[k] = evaluate<Op, C>(alpha, a, b, i + k * kLanes<C>, Whole{});
+      HWY_UNROLL(4)
+      for (int k = 0; k < 4; ++k) store(results[k], out + i + k * kLanes<C>);
+    }
+  }
+  for_each_vector<C>(span.count - i, [&](int64_t j, auto lanes) {
+    prefetch(a + i + j);
+    if constexpr (Op != MapOp::scale) prefetch(b + i + j);
+    prefetch(out + i + j);
+    map(i + j, lanes);
+  });
+}
+
+template <class C>
+void convert_span(const Kernel& kernel, Span span) {
+  // Short enough for the prefetches of the reads to last through the writes.
+  constexpr int64_t kChunk = 512;
+  alignas(kLineBytes) C values[kChunk];
+  const Vec<C> alpha = splat(static_cast<C>(kernel.alpha));
+  for (int64_t done = 0; done < span.count; done += kChunk) {
+    const int64_t count = std::min(kChunk, span.count - done);
+    widen(advance(Input{span.a, kernel.in_type}, done), 1, count, values);
+    if (kernel.alpha != 1) {
+      for (int64_t i = 0; i < count; i += kLanes<C>) store(hn::Mul(alpha, load<C>(values + i)), values + i);
+    }
+    narrow(values, advance(Output{span.out, kernel.out_type}, done), 1, count);
+  }
+}
+
+Kernel choose_kernel(const MapProblem& problem) {
+  const bool wide = compute_type(problem.a.type, problem.out.type) == DType::f64;
+  Kernel kernel{wide ? convert_span<double> : convert_span<float>, 1, problem.a.type, problem.out.type,
+                problem.axes.count() > kCachedBytes / size_of(problem.out.type)};
+  if (problem.op == MapOp::scale || problem.op == MapOp::axpy) {
+    kernel.alpha = wide ? value_of<double>(problem.alpha) : value_of<float>(problem.alpha);
+  }
+  if (problem.op == MapOp::swiglu) {
+    with_float(problem.a.type,
+               [&]<class T>(std::type_identity<T>) { kernel.apply = map_span<MapOp::swiglu, T>; });
+  } else if (problem.a.type == problem.out.type) {
+    with_any_float(problem.a.type, [&]<class T>(std::type_identity<T>) {
+      kernel.apply = problem.op == MapOp::scale ? map_span<MapOp::scale, T> : map_span<MapOp::axpy, T>;
+    });
+  }
+  return kernel;
+}
+
+bool is_dense(Strides strides, Extent extent) {
+  return strides.column == 1 && (extent.rows == 1 || strides.row == extent.columns);
+}
+
+/// One input's patches. A patch that repeats, as a bias does, is gathered once.
+class Gatherer {
+ public:
+  Gatherer(Input array, Strides strides) : array_(array), strides_(strides) {}
+
+  const void* operator()(int64_t offset, Extent extent) {
+    if (array_.data == nullptr) return nullptr;
+    const void* source = advance(array_, offset).data;
+    if (is_dense(strides_, extent)) return source;
+    if (source != held_ || extent.columns != held_extent_.columns || extent.rows > held_extent_.rows) {
+      copy_grid(buffer_, {extent.columns, 1}, source, strides_, extent, size_of(array_.type));
+      held_ = source;
+      held_extent_ = extent;
+    }
+    return buffer_;
+  }
+
+ private:
+  alignas(kLineBytes) std::byte buffer_[kPatchBytes];
+  Input array_;
+  Strides strides_;
+  const void* held_ = nullptr;
+  Extent held_extent_{};
+};
+
+Extent choose_patch(const Strides (&strides)[3], Extent whole, int arrays, int64_t width) {
+  bool unit = true;
+  bool transposed = false;
+  for (int array = 0; array < arrays; ++array) {
+    unit = unit && strides[array].column == 1;
+    transposed = transposed ||
+                 (strides[array].row != 0 && std::abs(strides[array].row) < std::abs(strides[array].column));
+  }
+  if (unit && whole.columns * width >= kLongRowBytes) return {1, std::min(whole.columns, kSpanBytes / width)};
+  const int64_t room = kPatchBytes / width;
+  const int64_t columns = std::min(whole.columns, transposed ? std::max(kLineBytes, room / whole.rows) : room);
+  return {std::min(whole.rows, room / columns), columns};
+}
+
+void map_patches(const MapProblem& problem, const Kernel& kernel) {
+  Axes<3> patches = problem.axes;
+  if (patches.rank == 1) {
+    patches.rank = 0;
+    push_axis(patches, 1, {0, 0, 0});
+    push_axis(patches, problem.axes.size[0], strides_of(problem.axes, 0));
+  }
+  const int row_axis = patches.rank - 2;
+  const int column_axis = patches.rank - 1;
+  const Extent whole{patches.size[row_axis], patches.size[column_axis]};
+  Strides strides[3];
+  for (int array = 0; array < 3; ++array) {
+    strides[array] = {patches.stride[array][row_axis], patches.stride[array][column_axis]};
+  }
+  const int arrays = problem.b.data != nullptr ? 3 : 2;
+  const int64_t width = std::max(size_of(problem.a.type), size_of(problem.out.type));
+  const Extent patch = choose_patch(strides, whole, arrays, width);
+  cut_into_blocks(patches, row_axis, patch.rows);
+  cut_into_blocks(patches, column_axis, patch.columns);
+
+  parallel_for(patches.count(), patch.rows * patch.columns * width * arrays, [&](int64_t begin, int64_t end) {
+    Gatherer a(problem.a, strides[kA]);
+    Gatherer b(problem.b, strides[kB]);
+    alignas(kLineBytes) std::byte results[kPatchBytes];
+    for (Cursor<3> cursor(patches, begin); begin < end; ++begin, cursor.step()) {
+      const Extent extent{std::min(patch.rows, whole.rows - cursor.index(row_axis) * patch.rows),
+                          std::min(patch.columns, whole.columns - cursor.index(column_axis) * patch.columns)};
+      const auto& offsets = cursor.offsets();
+      void* out = advance(problem.out, offsets[kOut]).data;
+      const bool dense = is_dense(strides[kOut], extent);
+      kernel.apply(kernel, {dense ? out : results, a(offsets[kA], extent), b(offsets[kB], extent),
+                            extent.rows * extent.columns});
+      if (!dense)
+        copy_grid(out, strides[kOut], results, {extent.columns, 1}, extent, size_of(problem.out.type));
+    }
+  });
+}
+
+void map_flat(const MapProblem& problem, const Kernel& kernel) {
+  const int64_t count = problem.axes.size[0];
+  constexpr int64_t kPiece = 2048;
+  const int64_t bytes =
+      size_of(problem.out.type) + size_of(problem.a.type) * (problem.b.data != nullptr ? 2 : 1);
+  parallel_for(divide_up(count, kPiece), kPiece * bytes, [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kPiece;
+    kernel.apply(kernel, {advance(problem.out, first).data, advance(problem.a, first).data,
+                          problem.b.data != nullptr ? advance(problem.b, first).data : nullptr,
+                          std::min(count, end * kPiece) - first});
+  });
+}
+
+}  // namespace
+
+void run(const MapProblem& problem) {
+  const Kernel kernel = choose_kernel(problem);
+  if (problem.op == MapOp::axpy && kernel.alpha == 0) return;
+  const Axes<3>& axes = problem.axes;
+  if (axes.rank == 1 && axes.inner_stride(kOut) == 1 && axes.inner_stride(kA) == 1 &&
+      (problem.b.data == nullptr || axes.inner_stride(kB) == 1)) {
+    map_flat(problem, kernel);
+  } else {
+    map_patches(problem, kernel);
+  }
+}
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();

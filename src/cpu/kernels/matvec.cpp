@@ -1,0 +1,232 @@
+// gemv and column_sum. A task sums one segment of the terms for one panel of the outputs, block by block.
+// All three sizes follow from the problem alone, so the threads cannot change a sum's order.
+
+#include <numeric>
+
+#include "cpu/kernels/products.h"
+#include "cpu/parallel.h"
+#include "problem/reduce.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+namespace {
+
+constexpr int kA = MatvecProblem::kA;
+constexpr int kX = MatvecProblem::kX;
+
+/// Sums of a panel, or a block of x, take at most this much of L1.
+constexpr int64_t kVectorBytes = 16 << 10;
+/// The most terms that one lane adds in a row.
+constexpr int64_t kChain = 128;
+/// Work is cut into tasks of this many bytes, up to a count that any machine can balance.
+constexpr int64_t kTaskBytes = 64 << 10;
+constexpr int64_t kMostTasks = 128;
+constexpr int64_t kStagedElements = 2048;
+
+enum class Method : std::uint8_t {
+  dots,    // an output's terms are neighbours
+  rows,    // a term's outputs are neighbours
+  folded,  // the same, with no x and rows so short that several are summed as one
+};
+
+struct Plan {
+  Method method;
+  /// Whether a must first be widened, for its strides or for a wider result.
+  bool staged;
+  int64_t panel;
+  int64_t block;
+  int64_t segment;
+  /// Method::folded: the rows that make a whole number of vectors.
+  int64_t fold = 1;
+};
+
+template <class C>
+Plan make_plan(const MatvecProblem& problem, int64_t terms) {
+  constexpr int64_t kRoom = kVectorBytes / kBytes<C>;
+  const int64_t outputs = problem.outputs;
+  const int64_t term_stride = problem.terms.inner_stride(kA);
+  const bool along_terms =
+      outputs == 1 || (terms > 1 && term_stride == 1) ||
+      (problem.a_output_stride != 1 && std::abs(term_stride) < std::abs(problem.a_output_stride));
+  Plan plan{};
+  plan.method = along_terms ? Method::dots : Method::rows;
+  plan.staged =
+      (along_terms ? term_stride : problem.a_output_stride) != 1 || compute_type(problem.a.type) != dtype_of<C>;
+  const int64_t tasks = std::clamp<int64_t>(
+      outputs * size_of(problem.a.type) * std::min(terms, kTaskBytes * kMostTasks) / kTaskBytes, 1, kMostTasks);
+  if (along_terms) {
+    plan.block = plan.staged ? kStagedElements / 8 : kRoom;
+    // Each panel widens x again, unless one block holds it all.
+    const int64_t least = terms <= plan.block ? 4 : 32;
+    plan.panel = plan.staged ? 8 : std::clamp<int64_t>(round_up(divide_up(outputs, tasks), 4), least, 512);
+  } else {
+    const int64_t most = plan.staged ? kStagedElements / 8 : kRoom;
+    plan.panel = std::min(outputs, round_up(divide_up(outputs, divide_up(outputs, most)), kLineBytes));
+    plan.block = plan.staged ? std::min(kChain, kStagedElements / plan.panel) : kChain;
+    if (!plan.staged && problem.x.data == nullptr && term_stride == outputs && outputs < 8 * kLanes<C>) {
+      plan.method = Method::folded;
+      plan.fold = kLanes<C> / std::gcd(outputs, kLanes<C>);
+      plan.fold *= divide_up(8 * kLanes<C>, plan.fold * outputs);
+      plan.block *= plan.fold;
+    }
+  }
+  // Segments of 256 terms keep the partial sums under 2% of a.
+  const int64_t segments =
+      std::clamp<int64_t>(terms / 256, 1, divide_up(tasks, divide_up(outputs, plan.panel)));
+  plan.segment = round_up(divide_up(terms, segments), std::min<int64_t>(plan.block, 1024));
+  return plan;
+}
+
+/// One thread's work.
+template <class C>
+class Summer {
+ public:
+  Summer(const MatvecProblem& problem, const Plan& plan)
+      : problem_(problem),
+        plan_(plan),
+        x_(std::min(plan.block, plan.segment)),
+        block_sums_(plan.panel * plan.fold),
+        staged_(plan.staged ? kStagedElements : 0) {
+    if (problem.x.data == nullptr) fill<C>(x_.data(), std::min(plan.block, plan.segment), 1);
+  }
+
+  /// Sums the terms from `term` to `end` for a panel, into whole vectors.
+  void sum(int64_t output, int64_t outputs, int64_t term, int64_t end, C* sums) {
+    const int64_t first = term;
+    for (Cursor<2> cursor(problem_.terms, term); term < end;) {
+      const int64_t count = std::min({plan_.block, cursor.run(), end - term});
+      const Input a = advance(problem_.a, output * problem_.a_output_stride + cursor.offsets()[kA]);
+      sum_block(a, outputs, count, x_block(term, count, cursor.offsets()[kX]), block_sums_.data());
+      if (term == first) fill<C>(sums, outputs, 0);
+      add_to(sums, block_sums_.data(), outputs);
+      term += count;
+      cursor.step(count);
+    }
+  }
+
+ private:
+  const C* x_block(int64_t term, int64_t count, int64_t offset) {
+    if (problem_.x.data == nullptr) return x_.data();
+    if (term != held_term_) {
+      held_ = view_or_widen(advance(problem_.x, offset), problem_.terms.inner_stride(kX), count, x_.data());
+      held_term_ = term;
+    }
+    return held_;
+  }
+
+  void sum_block(Input a, int64_t outputs, int64_t terms, const C* x, C* sums) {
+    Strides strides{problem_.terms.inner_stride(kA), problem_.a_output_stride};
+    Extent extent{terms, outputs};
+    if (plan_.method == Method::dots) {
+      strides = {strides.column, strides.row};
+      extent = {outputs, terms};
+    }
+    if (plan_.staged) {
+      widen(a, strides, extent, staged_.data(), extent.columns);
+      a = {staged_.data(), dtype_of<C>};
+      strides.row = extent.columns;
+    }
+    if (plan_.method == Method::dots) {
+      store(splat<C>(0), sums + (outputs - 1) / kLanes<C> * kLanes<C>);
+      dot_rows(a, strides.row, extent, x, sums);
+      return;
+    }
+    const int64_t width = outputs * plan_.fold;
+    const int64_t whole = terms / plan_.fold;
+    fill<C>(sums, width, 0);
+    add_rows(a, strides.row * plan_.fold, {whole, width}, x, sums);
+    if (plan_.method == Method::rows) return;
+    const int64_t rest = (terms - whole * plan_.fold) * outputs;
+    if (rest > 0) add_rows(advance(a, whole * width), 0, {1, rest}, x, sums);
+    for (int64_t i = width - 1; i >= outputs; --i) sums[i - outputs] += sums[i];
+  }
+
+  const MatvecProblem& problem_;
+  const Plan& plan_;
+  Buffer<C> x_;
+  Buffer<C> block_sums_;
+  Buffer<C> staged_;
+  const C* held_ = nullptr;
+  int64_t held_term_ = -1;
+};
+
+/// Scales a panel's sums, or zeros if there are none, and stores them.
+template <class C>
+void finish(const MatvecProblem& problem, int64_t first, int64_t outputs, const C* sums) {
+  constexpr int64_t kChunk = 512;
+  alignas(kLineBytes) C results[kChunk];
+  alignas(kLineBytes) C other[kChunk];
+  const C alpha = value_of<C>(problem.alpha);
+  const C beta = value_of<C>(problem.beta);
+  for (int64_t done = 0; done < outputs; done += kChunk) {
+    const int64_t count = std::min(kChunk, outputs - done);
+    const Output out = advance(problem.out, (first + done) * problem.out_stride);
+    const bool scales = sums != nullptr && problem.row_scale != nullptr;
+    if (scales) {
+      const Input row_scale{problem.row_scale, dtype_of<C>};
+      widen(advance(row_scale, (first + done) * problem.row_scale_stride), problem.row_scale_stride, count,
+            results);
+    }
+    if (beta != 0) widen(as_input(out), problem.out_stride, count, other);
+    for (int64_t i = 0; i < count; i += kLanes<C>) {
+      Vec<C> result = sums != nullptr ? load<C>(sums + done + i) : splat<C>(0);
+      if (scales) result = hn::Mul(result, load<C>(results + i));
+      if (sums != nullptr) result = hn::Mul(result, splat(alpha));
+      if (beta != 0) result = hn::MulAdd(splat(beta), load<C>(other + i), result);
+      store(result, results + i);
+    }
+    narrow(results, out, problem.out_stride, count);
+  }
+}
+
+template <class C>
+void matvec(const MatvecProblem& problem) {
+  const int64_t terms = problem.terms.count();
+  if (terms == 0 || value_of<C>(problem.alpha) == 0) {
+    finish<C>(problem, 0, problem.outputs, nullptr);
+    return;
+  }
+  const Plan plan = make_plan<C>(problem, terms);
+  const int64_t panels = divide_up(problem.outputs, plan.panel);
+  const int64_t segments = divide_up(terms, plan.segment);
+  const int64_t pitch = round_up(plan.panel, kLineBytes / kBytes<C>);
+  const auto outputs_of = [&](int64_t panel) {
+    return std::min(plan.panel, problem.outputs - panel * plan.panel);
+  };
+  const Buffer<C> partials(segments > 1 ? segments * panels * pitch : 0);
+
+  const int64_t task_bytes = plan.panel * std::min(plan.segment, terms) * size_of(problem.a.type);
+  parallel_for(segments * panels, task_bytes, [&](int64_t begin, int64_t end) {
+    Summer<C> summer(problem, plan);
+    const Buffer<C> own(segments > 1 ? 0 : pitch);
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t panel = task % panels;
+      const int64_t term = task / panels * plan.segment;
+      C* sums = segments > 1 ? partials.data() + task * pitch : own.data();
+      summer.sum(panel * plan.panel, outputs_of(panel), term, std::min(terms, term + plan.segment), sums);
+      if (segments == 1) finish(problem, panel * plan.panel, outputs_of(panel), sums);
+    }
+  });
+  if (segments == 1) return;
+  parallel_for(panels, segments * pitch * kBytes<C>, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      C* sums = partials.data() + panel * pitch;
+      for (int64_t segment = 1; segment < segments; ++segment)
+        add_to(sums, sums + segment * panels * pitch, outputs_of(panel));
+      finish(problem, panel * plan.panel, outputs_of(panel), sums);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const MatvecProblem& problem) {
+  if (compute_type(problem.a.type, problem.out.type) == DType::f64) {
+    matvec<double>(problem);
+  } else {
+    matvec<float>(problem);
+  }
+}
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,340 @@
+// Strided copies and concatenation. A copy goes tile by tile, where a tile is a box of the loop nest that
+// is long along the fastest axes of both arrays. If its runs are short on either side, it is gathered
+// into one buffer, reordered into another and scattered, so that memory sees only long runs.
+
+#include "problem/move.h"
+
+#include <numeric>
+#include <vector>
+
+#include "cpu/kernels/grid.h"
+#include "cpu/kernels/transpose.h"
+#include "cpu/parallel.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+namespace {
+
+constexpr int kOut = MoveProblem::kOut;
+constexpr int kIn = MoveProblem::kIn;
+
+/// Shared runs of this many bytes are copied where they lie.
+constexpr int64_t kDirectRunBytes = 128;
+/// Below this, planning a reordering costs more than it saves.
+constexpr int64_t kStagedBytes = 1024;
+/// Two tiles stay well inside a 256 KiB L2, and 16 bits hold an offset into one.
+constexpr int64_t kTileBytes = 64 << 10;
+/// What a reordering may read or write past a tile.
+constexpr int64_t kOverhangBytes = 2 * kDirectRunBytes;
+
+using PerAxis = std::array<int64_t, kMaxAxes>;
+using Order = std::array<int, kMaxAxes>;
+using Table = std::vector<std::uint16_t>;
+
+/// A copy with strides in bytes, where a short run that both arrays share has become the element.
+struct Nest {
+  Axes<2> axes;
+  int64_t element;
+  /// Each array's axes, slowest first.
+  Order order[2];
+
+  explicit Nest(const MoveProblem& problem) : axes(problem.axes), element(problem.width), order{} {
+    if (axes.rank > 1 && axes.inner_stride(kOut) == 1 && axes.inner_stride(kIn) == 1 &&
+        axes.inner_size() * element < kDirectRunBytes) {
+      element *= axes.size[--axes.rank];
+    }
+    // A broadcast axis brings no new input, so it counts as the slowest.
+    const auto pace = [&](int axis) {
+      return static_cast<std::uint64_t>(std::abs(axes.stride[kIn][axis])) - 1;
+    };
+    for (int axis = 0; axis < axes.rank; ++axis) {
+      for (auto& strides : axes.stride) strides[axis] *= problem.width;
+      order[kOut][axis] = axis;
+      int place = axis;
+      for (; place > 0 && pace(order[kIn][place - 1]) < pace(axis); --place)
+        order[kIn][place] = order[kIn][place - 1];
+      order[kIn][place] = axis;
+    }
+  }
+
+  [[nodiscard]] int fastest(int array) const { return order[array][axes.rank - 1]; }
+
+  [[nodiscard]] int64_t bytes_of(const PerAxis& box) const {
+    return std::accumulate(box.begin(), box.begin() + axes.rank, element, std::multiplies<>());
+  }
+
+  /// The strides of a dense buffer that holds a tile in the order of one array.
+  [[nodiscard]] PerAxis dense_strides(const PerAxis& tile, int array) const {
+    PerAxis strides{};
+    int64_t stride = element;
+    for (int place = axes.rank - 1; place >= 0; --place) {
+      strides[order[array][place]] = stride;
+      stride *= tile[order[array][place]];
+    }
+    return strides;
+  }
+};
+
+/// The smallest tile with runs of about `run_bytes` in both arrays.
+PerAxis tile_with_runs(const Nest& nest, int64_t run_bytes) {
+  PerAxis tile;
+  tile.fill(1);
+  for (const Order& order : nest.order) {
+    int64_t run = nest.element;
+    for (int place = nest.axes.rank - 1; place >= 0 && run < run_bytes; --place) {
+      const int axis = order[place];
+      const int64_t wanted = divide_up(run_bytes, run);
+      const int64_t length = 2 * nest.axes.size[axis] < 3 * wanted ? nest.axes.size[axis] : wanted;
+      tile[axis] = std::max(tile[axis], length);
+      if (length < nest.axes.size[axis]) break;
+      run *= length;
+    }
+  }
+  return tile;
+}
+
+PerAxis choose_tile(const Nest& nest, int64_t most_bytes) {
+  PerAxis tile = tile_with_runs(nest, 16);
+  for (int64_t run_bytes = 32; run_bytes <= most_bytes; run_bytes *= 2) {
+    const PerAxis larger = tile_with_runs(nest, run_bytes);
+    if (nest.bytes_of(larger) > most_bytes) break;
+    tile = larger;
+  }
+  return tile;
+}
+
+/// Copies a box in the given order of axes.
+void copy_box(const Nest& nest, const Order& order, const PerAxis& box, std::byte* to,
+              const int64_t* to_strides, const std::byte* from, const int64_t* from_strides) {
+  Axes<2> runs;
+  for (int place = 0; place < nest.axes.rank; ++place) {
+    const int axis = order[place];
+    int64_t size = box[axis];
+    if (size == 1) continue;
+    if (runs.rank > 0 && runs.inner_stride(kOut) == size * to_strides[axis] &&
+        runs.inner_stride(kIn) == size * from_strides[axis]) {
+      size *= runs.size[--runs.rank];
+    }
+    push_axis(runs, size, {to_strides[axis], from_strides[axis]});
+  }
+  int64_t bytes = nest.element;
+  if (runs.rank > 0 && runs.inner_stride(kOut) == bytes && runs.inner_stride(kIn) == bytes) {
+    bytes *= runs.size[--runs.rank];
+  }
+  if (runs.rank == 0) push_axis(runs, 1, {0, 0});
+  Cursor<2> cursor(runs, 0);
+  for (int64_t left = runs.count(); left > 0; left -= runs.inner_size(), cursor.step(runs.inner_size())) {
+    copy_runs(to + cursor.offsets()[kOut], runs.inner_stride(kOut), from + cursor.offsets()[kIn],
+              runs.inner_stride(kIn), runs.inner_size(), bytes);
+  }
+}
+
+/// The input buffer's offset of each position along some of a tile's axes, in output order.
+Table offsets_along(const PerAxis& tile, const PerAxis& strides, int first_axis, int end_axis) {
+  Table table{0};
+  for (int axis = end_axis - 1; axis >= first_axis; --axis) {
+    const std::size_t inner = table.size();
+    table.resize(inner * tile[axis]);
+    for (std::size_t i = inner; i < table.size(); ++i) table[i] = table[i - inner] + strides[axis];
+  }
+  return table;
+}
+
+/// Takes a tile from the input's order to the output's, which is (plane, row, column): the row is the
+/// input's fastest axis. Stores overhang freely, but only onto what is written later.
+class Reordering {
+ public:
+  /// Whether squares of registers are filled well enough to beat moving one element at a time.
+  static bool transposes(const Nest& nest, const PerAxis& tile) {
+    if (nest.element > 8 || !std::has_single_bit(static_cast<unsigned>(nest.element))) return false;
+    const int axis = nest.fastest(kIn);
+    const int64_t columns = nest.dense_strides(tile, kOut)[axis] / nest.element;
+    return std::max(columns, tile[axis]) * nest.element >= 24 && columns * tile[axis] >= 96;
+  }
+
+  Reordering(const Nest& nest, const PerAxis& tile) : element_(nest.element) {
+    const PerAxis strides = nest.dense_strides(tile, kIn);
+    if (!transposes(nest, tile)) {
+      sources_ = offsets_along(tile, strides, 0, nest.axes.rank);
+      static constexpr std::array kByLog2 = {gather<1>,  gather<2>,  gather<4>,  gather<8>,
+                                             gather<16>, gather<32>, gather<64>, gather<128>};
+      kernel_ = kByLog2[std::bit_width(static_cast<unsigned>(element_ - 1))];
+      return;
+    }
+    const int axis = nest.fastest(kIn);
+    planes_ = offsets_along(tile, strides, 0, axis);
+    sources_ = offsets_along(tile, strides, axis + 1, nest.axes.rank);
+    extent_ = {tile[axis], std::ssize(sources_)};
+    sources_.resize(sources_.size() + kLineBytes);
+    with_width(element_, [&]<class U>(std::type_identity<U>) {
+      if (extent_.columns < kLanes<U> && (extent_.rows > extent_.columns || 2 * extent_.columns < kLanes<U>)) {
+        kernel_ = transpose_narrow<U>;
+      } else {
+        constexpr int kFew = std::min(4, kSquare<U>);
+        kernel_ = extent_.rows <= kFew ? transpose_wide<U, kFew> : transpose_wide<U, kSquare<U>>;
+      }
+    });
+  }
+
+  void operator()(const std::byte* from, std::byte* to) const { kernel_(*this, from, to); }
+
+ private:
+  template <int64_t Bytes>
+  static void gather(const Reordering& self, const std::byte* from, std::byte* to) {
+    const int64_t element = Bytes <= 2 ? Bytes : self.element_;
+    const std::uint16_t* sources = self.sources_.data();
+    const int64_t count = std::ssize(self.sources_);
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < count; ++i) move_bytes<Bytes>(to + i * element, from + sources[i]);
+  }
+
+  /// Whole vectors out, `Rows` rows at a time. The last columns go first, as they overhang the next row.
+  template <class U, int Rows>
+  static void transpose_wide(const Reordering& self, const std::byte* from, std::byte* to) {
+    const Extent extent = self.extent_;
+    const int64_t pitch = extent.columns * kBytes<U>;
+    for (const std::uint16_t plane : self.planes_) {
+      for (int64_t row = 0; row < extent.rows; row += Rows) {
+        const std::byte* source = from + plane + row * kBytes<U>;
+        for (int64_t column = (extent.columns - 1) / kLanes<U> * kLanes<U>; column >= 0; column -= kLanes<U>) {
+          const std::uint16_t* sources = self.sources_.data() + column;
+          std::byte* target = to + row * pitch + column * kBytes<U>;
+          transpose_tall<U, Rows>([&](int i) { return source + sources[i]; },
+                                  [&](int i) { return target + i * pitch; });
+        }
+      }
+      to += extent.rows * pitch;
+    }
+  }
+
+  /// Whole vectors in and 16 bytes out, for few columns.
+  template <class U>
+  static void transpose_narrow(const Reordering& self, const std::byte* from, std::byte* to) {
+    const Extent extent = self.extent_;
+    const int64_t pitch = extent.columns * kBytes<U>;
+    for (const std::uint16_t plane : self.planes_) {
+      for (int64_t row = 0; row < extent.rows; row += kLanes<U>) {
+        const std::byte* source = from + plane + row * kBytes<U>;
+        for (int64_t column = (extent.columns - 1) / kSquare<U> * kSquare<U>; column >= 0;
+             column -= kSquare<U>) {
+          const std::uint16_t* sources = self.sources_.data() + column;
+          std::byte* target = to + row * pitch + column * kBytes<U>;
+          transpose_flat<U>([&](int i) { return source + sources[i]; }, target, pitch);
+        }
+      }
+      to += extent.rows * pitch;
+    }
+  }
+
+  void (*kernel_)(const Reordering&, const std::byte*, std::byte*) = nullptr;
+  int64_t element_;
+  Extent extent_{};
+  Table planes_;
+  Table sources_;
+};
+
+/// Calls body(to, from, box) for the tiles from `begin` to `end`.
+template <class Body>
+void for_each_tile(const MoveProblem& problem, const Nest& nest, const PerAxis& tile, const Axes<2>& tiles,
+                   int64_t begin, int64_t end, const Body& body) {
+  for (Cursor<2> cursor(tiles, begin); begin < end; ++begin, cursor.step()) {
+    PerAxis box;
+    for (int axis = 0; axis < tiles.rank; ++axis) {
+      box[axis] = std::min(tile[axis], nest.axes.size[axis] - cursor.index(axis) * tile[axis]);
+    }
+    body(static_cast<std::byte*>(problem.out) + cursor.offsets()[kOut],
+         static_cast<const std::byte*>(problem.in) + cursor.offsets()[kIn], box);
+  }
+}
+
+Axes<2> tiles_of(const Nest& nest, const PerAxis& tile) {
+  Axes<2> tiles = nest.axes;
+  for (int axis = 0; axis < tiles.rank; ++axis) cut_into_blocks(tiles, axis, tile[axis]);
+  return tiles;
+}
+
+void move_directly(const MoveProblem& problem, const Nest& nest) {
+  const PerAxis tile = choose_tile(nest, kTileBytes);
+  const Axes<2> tiles = tiles_of(nest, tile);
+  parallel_for(tiles.count(), 2 * nest.bytes_of(tile), [&](int64_t begin, int64_t end) {
+    for_each_tile(
+        problem, nest, tile, tiles, begin, end, [&](std::byte* to, const std::byte* from, const PerAxis& box) {
+          copy_box(nest, nest.order[kOut], box, to, nest.axes.stride[kOut], from, nest.axes.stride[kIn]);
+        });
+  });
+}
+
+void move_through_buffers(const MoveProblem& problem, const Nest& nest) {
+  PerAxis tile = choose_tile(nest, kTileBytes);
+  if (!Reordering::transposes(nest, tile)) tile = choose_tile(nest, kTileBytes / 2);
+  const Axes<2> tiles = tiles_of(nest, tile);
+  const PerAxis in_strides = nest.dense_strides(tile, kIn);
+  const PerAxis out_strides = nest.dense_strides(tile, kOut);
+  const Reordering reorder(nest, tile);
+  const int64_t bytes = nest.bytes_of(tile);
+  // A transposition rounds the rows of the last plane up to a whole vector of them.
+  const int64_t overhang =
+      kOverhangBytes + std::max(16 * out_strides[nest.fastest(kIn)], kLineBytes * kLineBytes);
+  parallel_for(tiles.count(), 3 * bytes, [&](int64_t begin, int64_t end) {
+    const Buffer<std::byte> gathered(bytes + kOverhangBytes);
+    const Buffer<std::byte> reordered(bytes + overhang);
+    for_each_tile(
+        problem, nest, tile, tiles, begin, end, [&](std::byte* to, const std::byte* from, const PerAxis& box) {
+          copy_box(nest, nest.order[kIn], box, gathered.data(), in_strides.data(), from, nest.axes.stride[kIn]);
+          reorder(gathered.data(), reordered.data());
+          copy_box(nest, nest.order[kOut], box, to, nest.axes.stride[kOut], reordered.data(),
+                   out_strides.data());
+        });
+  });
+}
+
+/// Copies the columns from `begin` to `end` of some rows.
+void concat_block(const ConcatProblem& problem, int64_t row, int64_t rows, int64_t begin, int64_t end) {
+  const int64_t width = problem.width;
+  std::byte* out = static_cast<std::byte*>(problem.out) + row * problem.out_row_stride * width;
+  int64_t start = 0;
+  for (const ConcatProblem::Piece& piece : problem.pieces) {
+    if (start >= end) break;
+    const int64_t first = std::max(begin, start);
+    const int64_t columns = std::min(end, start + piece.columns) - first;
+    if (columns > 0) {
+      const auto* in =
+          static_cast<const std::byte*>(piece.data) + (row * piece.row_stride + first - start) * width;
+      copy_runs(out + first * width, problem.out_row_stride * width, in, piece.row_stride * width, rows,
+                columns * width);
+    }
+    start += piece.columns;
+  }
+}
+
+}  // namespace
+
+void run(const MoveProblem& problem) {
+  const Nest nest(problem);
+  if (nest.fastest(kIn) == nest.fastest(kOut) || problem.axes.count() * problem.width < kStagedBytes) {
+    move_directly(problem, nest);
+  } else {
+    move_through_buffers(problem, nest);
+  }
+}
+
+void run(const ConcatProblem& problem) {
+  // Every piece passes over a block of rows, which must stay in L1 meanwhile.
+  constexpr int64_t kBlockBytes = 8 << 10;
+  constexpr int64_t kMostSpans = 256;
+  const int64_t row_bytes = problem.columns * problem.width;
+  const int64_t block_rows = divide_up(kBlockBytes, row_bytes);
+  const int64_t spans = std::min(kMostSpans, divide_up(row_bytes, kTileBytes));
+  const int64_t span = divide_up(problem.columns, spans);
+  const int64_t block_bytes = block_rows * span * problem.width;
+  parallel_for(divide_up(problem.rows, block_rows) * spans, 2 * block_bytes, [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t row = block / spans * block_rows;
+      const int64_t column = block % spans * span;
+      concat_block(problem, row, std::min(block_rows, problem.rows - row), column, column + span);
+    }
+  });
+}
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();
