@@ -1,0 +1,63 @@
+#pragma once
+
+// The tensor cores' instructions. Like intrinsics.cuh, this has a host version in the tests.
+//
+// A warp holds an 8x8 matrix in pairs: lane l has row l / 4, columns 2 * (l % 4) and the next.
+
+#include "cuda/device/intrinsics.cuh"
+
+namespace eaves::cuda {
+
+/// c (16x8) += a (16x16) times the transpose of b (8x16), for f16 or bf16. a is four matrices: top left,
+/// bottom left, top right, bottom right. b is left, right; c is top, bottom.
+template <class T>
+EAVES_DEVICE void multiply_add(std::array<float, 4>& c, const std::array<std::uint32_t, 4>& a,
+                               const std::array<std::uint32_t, 2>& b) {
+  if constexpr (std::is_same_v<T, f16>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  }
+}
+
+/// Four matrices of 16-bit elements. Lane l points to row l % 8 of matrix l / 8, in shared memory.
+template <bool Transpose>
+EAVES_DEVICE std::array<std::uint32_t, 4> load_matrices(const void* row) {
+  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(row));
+  std::array<std::uint32_t, 4> m;
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return m;
+}
+
+/// copy_async() that reads only the first `bytes`, and writes zeros for the rest.
+EAVES_DEVICE void copy_async_padded(void* shared, const void* global, int bytes) {
+  const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes)
+               : "memory");
+}
+
+/// Two fp8 elements, from the low bits of a word, as two of f16, which holds them exactly.
+template <class Fp8>
+EAVES_DEVICE std::uint32_t fp8_pair_to_f16(std::uint32_t bits) {
+  if constexpr (std::is_same_v<Fp8, e5m2>) return __byte_perm(bits, 0, 0x1404);
+  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(bits), __NV_E4M3);
+  return halves.x | std::uint32_t{halves.y} << 16;
+}
+
+}  // namespace eaves::cuda

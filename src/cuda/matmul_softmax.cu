@@ -1,0 +1,215 @@
+// matmul_softmax: the choice of kernel, and the plain one for what the tensor cores do not take.
+
+#include "cuda/matmul_softmax.cuh"
+
+namespace eaves::cuda {
+namespace {
+
+// The plain kernel's threads form a square, and each takes a smaller square of a tile.
+constexpr int kSide = 16;
+constexpr int kOwn = kScoreTileColumns / kSide;
+constexpr int kPlainThreads = kSide * kSide;
+constexpr int kPlainDepth = 16;
+
+/// A slice of a or b along k. The padding keeps rows aligned and apart in the banks.
+template <class C>
+struct alignas(kPackBytes) Slice {
+  C at[kPlainDepth][kScoreTileColumns + kLanes<C>];
+
+  /// `count` rows of a or columns of b, `stride` apart, padded with zeros.
+  template <class T>
+  EAVES_DEVICE void fill(const T* data, int count, int64_t stride, int depth, int64_t depth_stride) {
+#pragma unroll
+    for (int item = 0; item < kPlainDepth * kScoreTileColumns; item += kPlainThreads) {
+      const int index = item + thread_index();
+      const int k = depth_stride == 1 ? index % kPlainDepth : index / kScoreTileColumns;
+      const int i = depth_stride == 1 ? index / kPlainDepth : index % kScoreTileColumns;
+      at[k][i] = i < count && k < depth ? load_value(data + i * stride + k * depth_stride) : 0;
+    }
+  }
+};
+
+template <class C>
+using Square = std::array<Values<C, kOwn>, kOwn>;
+
+EAVES_DEVICE int own_row() { return thread_index() / kSide * kOwn; }
+EAVES_DEVICE int own_column() { return thread_index() % kSide * kOwn; }
+
+template <class T, class C = Compute<T>>
+EAVES_DEVICE Square<C> plain_products(const MatmulSoftmaxProblem& problem, const Band& band, int column) {
+  __shared__ Slice<C> left;
+  __shared__ Slice<C> right;
+  const T* a = static_cast<const T*>(problem.a) + band.a_offset();
+  const T* b = static_cast<const T*>(problem.b) + band.b_offset() + column * problem.b_stride[1];
+  Square<C> products{};
+  for (int64_t first = 0; first < problem.k; first += kPlainDepth) {
+    const int depth = at_most(problem.k - first, kPlainDepth);
+    __syncthreads();
+    left.fill(a + first * problem.a_stride[1], band.rows(), problem.a_stride[0], depth, problem.a_stride[1]);
+    right.fill(b + first * problem.b_stride[0], band.columns() - column, problem.b_stride[1], depth,
+               problem.b_stride[0]);
+    __syncthreads();
+    Square<C> sums{};
+#pragma unroll 4
+    for (int k = 0; k < kPlainDepth; ++k) {
+      const auto x = widen(load<C, kOwn>(&left.at[k][own_row()]));
+      const auto y = widen(load<C, kOwn>(&right.at[k][own_column()]));
+#pragma unroll
+      for (int i = 0; i < kOwn * kOwn; ++i) sums[i / kOwn][i % kOwn] += x[i / kOwn] * y[i % kOwn];
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn * kOwn; ++i) products[i / kOwn][i % kOwn] += sums[i / kOwn][i % kOwn];
+  }
+  return products;
+}
+
+template <class T, class C = Compute<T>>
+EAVES_DEVICE Square<C> plain_scores(const MatmulSoftmaxProblem& problem, const Band& band, int first_column) {
+  const Scoring& scoring = problem.scoring;
+  Square<C> scores = plain_products<T>(problem, band, first_column);
+#pragma unroll
+  for (int r = 0; r < kOwn; ++r) {
+    const int visible = band.visible(own_row() + r);
+#pragma unroll
+    for (int c = 0; c < kOwn; ++c) {
+      const int column = first_column + own_column() + c;
+      C term = column < visible ? 0 : -kInfinity<C>;
+      if (column < visible && scoring.mask.data != nullptr) {
+        const int64_t offset = band.mask_offset(own_row() + r) + column * scoring.mask_column_stride;
+        const auto term_as = [&]<class Mask>(std::type_identity<Mask>) {
+          return mask_term<C>(static_cast<const Mask*>(scoring.mask.data) + offset);
+        };
+        term = scoring.mask.type == DType::boolean ? term_as(std::type_identity<bool>{})
+               : scoring.mask.type == dtype_of<T>  ? term_as(std::type_identity<T>{})
+                                                   : term_as(std::type_identity<C>{});
+      }
+      scores[r][c] = masked_score(scores[r][c], static_cast<C>(scoring.scale), term);
+    }
+  }
+  return scores;
+}
+
+/// Any type, size and strides. An output of the compute type holds the scores between the passes.
+template <class T>
+__global__ void __launch_bounds__(kPlainThreads)
+    matmul_softmax_plain(const __grid_constant__ MatmulSoftmax args) {
+  using C = Compute<T>;
+  constexpr bool kKeepsScores = std::is_same_v<T, C>;
+  const MatmulSoftmaxProblem& problem = args.problem;
+  const Band band(args, kScoreTileColumns);
+  const auto for_each_output = [&](int column, auto visit) {
+    T* out = static_cast<T*>(problem.out) + band.out_offset() + own_row() * problem.out_stride[0] +
+             (column + own_column()) * problem.out_stride[1];
+#pragma unroll
+    for (int i = 0; i < kOwn * kOwn; ++i) {
+      const int r = i / kOwn;
+      const int c = i % kOwn;
+      if (own_row() + r < band.rows() && column + own_column() + c < band.columns()) {
+        visit(out + r * problem.out_stride[0] + c * problem.out_stride[1], r, c);
+      }
+    }
+  };
+  const auto join = [](const Partial<C>& a, const Partial<C>& b) {
+    const C peak = max_or_nan(a.peak, b.peak);
+    return Partial<C>{peak, a.total_under(peak) + b.total_under(peak)};
+  };
+  begin_kernel();
+
+  Partial<C> rows[kOwn];
+#pragma unroll
+  for (int r = 0; r < kOwn; ++r) {
+    rows[r] = args.measures ? Partial<C>{-kInfinity<C>, 0} : band.restore<C>(own_row() + r, kSide, join);
+  }
+  for (int column = 0; args.measures && column < band.columns(); column += kScoreTileColumns) {
+    const Square<C> scores = plain_scores<T>(problem, band, column);
+    if constexpr (kKeepsScores) for_each_output(column, [&](T* out, int r, int c) { *out = scores[r][c]; });
+#pragma unroll
+    for (int r = 0; r < kOwn; ++r) {
+      Partial<C> tile{-kInfinity<C>, 0};
+      for (const C score : scores[r]) tile.peak = max_or_nan(tile.peak, score);
+      for (const C score : scores[r]) tile.total += fast_exp(score - shift_for(tile.peak));
+      rows[r] = join(rows[r], tile);
+    }
+  }
+
+  C inverse[kOwn];
+#pragma unroll
+  for (int r = 0; r < kOwn; ++r) {
+    rows[r] = merge_lanes(rows[r], kSide);
+    inverse[r] = rows[r].inverse();
+    if (!args.writes && own_column() == 0) band.save(own_row() + r, rows[r]);
+  }
+  for (int column = 0; args.writes && column < band.columns(); column += kScoreTileColumns) {
+    Square<C> scores;
+    if constexpr (kKeepsScores) {
+      for_each_output(column, [&](const T* out, int r, int c) { scores[r][c] = *out; });
+    } else {
+      scores = plain_scores<T>(problem, band, column);
+    }
+    for_each_output(column, [&](T* out, int r, int c) {
+      store_value(out, fast_exp(scores[r][c] - shift_for(rows[r].peak)) * inverse[r]);
+    });
+  }
+}
+
+BandKernel kernel_for(const MatmulSoftmaxProblem& problem) {
+  return with_float(problem.type, [&]<class T>(std::type_identity<T>) -> BandKernel {
+    if constexpr (kWidth<T> == 2) {
+      const bool mask_fits = problem.scoring.mask.data == nullptr || problem.scoring.mask_column_stride == 1;
+      if (problem.k <= kMaxTensorDepth && mask_fits) return tensor_band_kernel<T>(problem);
+    }
+    return {matmul_softmax_plain<T>, kScoreTileColumns, kPlainThreads, 0};
+  });
+}
+
+/// The columns of one block. All of them, unless that would leave multiprocessors idle.
+int64_t split_columns_for(int64_t columns, int64_t bands, const DeviceInfo& device) {
+  // So many keep the partials under 2% of the output.
+  constexpr int64_t kFewest = 256;
+  constexpr int64_t kMost = 1 << 20;
+  const int64_t splits = std::clamp<int64_t>(2 * int64_t{device.multiprocessors} / bands, 1,
+                                             std::max<int64_t>(1, columns / kFewest));
+  return std::min(kMost, round_up(ceil_div(columns, splits), kScoreTileColumns));
+}
+
+}  // namespace
+
+void run(const MatmulSoftmaxProblem& problem, const Queue& queue) {
+  using enum MatmulSoftmaxProblem::Array;
+  const BandKernel chosen = kernel_for(problem);
+  const int64_t batches = problem.batches.count();
+  const int64_t bands = ceil_div(problem.m, chosen.rows);
+  const int64_t split_columns = split_columns_for(problem.n, batches * bands, queue.info());
+  const int64_t splits = ceil_div(problem.n, split_columns);
+  const int partial_bytes = 2 * size_of(compute_type(problem.type));
+  const Scratch partials(queue, splits > 1 ? batches * problem.m * splits * partial_bytes : 0);
+
+  const int width = size_of(problem.type);
+  const auto in_packs = [&](const void* data, int array, int64_t row_stride, int64_t column_stride) {
+    const int lanes = kPackBytes / width;
+    return column_stride == 1 && row_stride % lanes == 0 &&
+           starts_aligned(data, width, problem.batches, array, lanes);
+  };
+  const int b_inner = problem.b_stride[0] == 1 ? 0 : 1;
+  MatmulSoftmax args{
+      .problem = problem,
+      .batches = Indexer<5>(problem.batches),
+      .bands = Divisor(bands),
+      .splits = Divisor(splits),
+      .split_columns = split_columns,
+      .measures = true,
+      .writes = splits == 1,
+      .partials = partials.as<void>(),
+      .a_in_packs = in_packs(problem.a, kA, problem.a_stride[0], problem.a_stride[1]),
+      .b_in_packs = in_packs(problem.b, kB, problem.b_stride[1 - b_inner], problem.b_stride[b_inner]),
+      .out_in_packs = in_packs(problem.out, kOut, problem.out_stride[0], problem.out_stride[1]),
+      .b_by_columns = b_inner == 0};
+  const Grid grid{batches * bands * splits, chosen.threads, chosen.shared_bytes};
+  launch(chosen.kernel, grid, queue, args);
+  if (args.writes) return;
+  args.measures = false;
+  args.writes = true;
+  launch(chosen.kernel, grid, queue, args);
+}
+
+}  // namespace eaves::cuda

@@ -1,0 +1,7 @@
+#include "cuda/matmul_softmax_tensor.cuh"
+
+namespace eaves::cuda {
+
+template BandKernel tensor_band_kernel<bf16>(const MatmulSoftmaxProblem& problem);
+
+}  // namespace eaves::cuda
