@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, kWidth<A> == 1 ? 2 : 3)
     column_sums(const __grid_constant__ ColumnArgs<A> args) {
   using C = Compute<A>;
   constexpr int N = kLanes<A>;
-  __shared__ alignas(kPackBytes) C shared[kThreads * N];
+  __shared__ __align__(16) C shared[kThreads * N];
   const auto [split, strip] = args.strips.divide(block_index());
   const int depth = small_quotient(kThreads, args.strip_packs);
   const int level = small_quotient(thread_index(), args.strip_packs);

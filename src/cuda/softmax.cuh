@@ -105,14 +105,13 @@ struct Slice {
   }
 };
 
-/// Calls body(std::type_identity<M>{}) if there is a mask, with M as Raw<1> for bool.
+/// Calls body(std::type_identity<M>{}) for the type of a mask, with Raw<1> for bool.
 template <class T, class C = Compute<T>, class Body>
-EAVES_DEVICE void switch_mask(const Input& mask, Body&& body) {
-  if (mask.data == nullptr) return;
-  if (mask.type == DType::boolean) return body(std::type_identity<Raw<1>>{});
+EAVES_DEVICE void switch_mask(DType type, Body&& body) {
+  if (type == DType::boolean) return body(std::type_identity<Raw<1>>{});
   if constexpr (std::is_same_v<C, double>) {
-    switch_float<C, false>(mask.type, body);  // f64 may be the result's type alone
-  } else if (kWidth<T> == 4 || mask.type == dtype_of<T>) {
+    switch_float<C, false>(type, body);  // f64 may be the result's type alone
+  } else if (kWidth<T> == 4 || type == dtype_of<T>) {
     body(std::type_identity<T>{});
   } else {
     body(std::type_identity<float>{});
@@ -163,13 +162,14 @@ EAVES_DEVICE void write_statistics(const SoftmaxArgs& args, const Slice& slice, 
 
 /// Turns scores into results, and tells whether there are any to write. reduce(value, op) joins the
 /// threads that share one peak, and combine(partial) joins such sets into the row.
-template <class C, std::size_t K, class Reduce, class Combine>
+template <bool Plain = false, class C, std::size_t K, class Reduce, class Combine>
 EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool leader, std::array<C, K>& scores,
                             int used, Reduce reduce, Combine combine) {
   const bool logarithm = args.form == SoftmaxForm::log_softmax;
+  const bool given = !Plain && args.stage == Stage::apply;
   Partial<C> own{-kInfinity<C>, 0};
   C inverse = 0;
-  if (args.stage == Stage::apply) {
+  if (given) {
     own.peak = load_statistic<C>(args.peak, args.rows.offset(slice.row, SoftmaxTask::kPeak));
     inverse = load_statistic<C>(args.total, args.rows.offset(slice.row, SoftmaxTask::kTotal));
   } else {
@@ -177,21 +177,21 @@ EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool le
     own.peak = reduce(own.peak, Max{});
   }
   const C shift = shift_for(own.peak);
-  for_used<K>(used, [&](int k) {
-    const C weight = fast_exp(scores[k] - shift);
-    own.total += weight;
-    if (!logarithm) scores[k] = weight;
-  });
+  if (logarithm) {
+    for_used<K>(used, [&](int k) { own.total += fast_exp(scores[k] - shift); });
+  } else {
+    for_used<K>(used, [&](int k) { own.total += scores[k] = fast_exp(scores[k] - shift); });
+  }
 
   Partial<C> row{own.peak, 0};
-  if (args.stage == Stage::apply) {
-    if (args.form != SoftmaxForm::softmax) row.total = 1 / inverse;
+  if (given) {
+    if (args.form != SoftmaxForm::softmax) row.total = fast_inverse(inverse);
   } else {
     own.total = reduce(own.total, Plus{});
     row = combine(own);
     inverse = row.peak == -kInfinity<C> ? 0 : fast_exp(own.peak - row.peak) * fast_inverse(row.total);
   }
-  if (!args.writes_rows()) {
+  if (!Plain && !args.writes_rows()) {
     if (leader && slice.exists) write_statistics(args, slice, row);
     return false;
   }

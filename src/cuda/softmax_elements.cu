@@ -40,7 +40,8 @@ EAVES_DEVICE void read_scores(const SoftmaxArgs& args, const T* x, Stride jump, 
 template <class T, class C, int K>
 EAVES_DEVICE void apply_mask(const SoftmaxArgs& args, const Slice& slice, const Comb& comb, int seen,
                              Values<C, K>& scores) {
-  switch_mask<T, C>(args.scoring.mask, [&]<class M>(std::type_identity<M>) {
+  if (args.scoring.mask.data == nullptr) return;
+  switch_mask<T, C>(args.scoring.mask.type, [&]<class M>(std::type_identity<M>) {
     const int64_t stride = args.scoring.mask_column_stride;
     const M* mask = static_cast<const M*>(args.scoring.mask.data) +
                     slice.offset(args, SoftmaxTask::kMask, stride) + comb.member * stride;

@@ -9,28 +9,33 @@ namespace {
 /// Where a row takes one pack of each thread, a thread takes so many rows, to have enough in flight.
 constexpr int kShortRows = 4;
 
-template <class T, int Packs>
+template <bool Plain, class T, int Packs>
 EAVES_DEVICE auto scores_of(const SoftmaxArgs& args, const Slice& slice, const SlicePacks<T>& places,
-                            int visible, const Pack<T> (&packs)[Packs]) {
+                            int visible, Pack<T> (&packs)[Packs]) {
   using C = Compute<T>;
   constexpr int N = kLanes<T>;
   Values<C, Packs * N> scores;
   const auto scale = static_cast<C>(args.scoring.scale);
-#pragma unroll
-  for (int p = 0; p < Packs; ++p) {
+  // Each branch starts from the packs, so that scores and a wide mask are never all held at once.
+  const auto fill = [&](int p, auto adjust) {
     const auto values = widen(packs[p]);
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[p * N + i] = rounded_product(values[i], scale);
+    for (int i = 0; i < N; ++i) scores[p * N + i] = adjust(rounded_product(values[i], scale), i);
+  };
+  if (Plain || args.scoring.mask.data == nullptr) {
+#pragma unroll
+    for (int p = 0; p < Packs; ++p) fill(p, [](C score, int) { return score; });
+  } else {
+    switch_mask<T>(args.scoring.mask.type, [&]<class M>(std::type_identity<M>) {
+      const M* mask = static_cast<const M*>(args.scoring.mask.data) + slice.offset(args, SoftmaxTask::kMask);
+#pragma unroll
+      for (int p = 0; p < Packs; ++p) {
+        const auto pack = places.position(p) < visible ? load<M, N>(mask + places.position(p)) : Pack<M, N>{};
+        keep_packed(packs[p]);
+        fill(p, [&](C score, int i) { return masked(score, pack, i); });
+      }
+    });
   }
-  switch_mask<T>(args.scoring.mask, [&]<class M>(std::type_identity<M>) {
-    const M* mask = static_cast<const M*>(args.scoring.mask.data) + slice.offset(args, SoftmaxTask::kMask);
-#pragma unroll
-    for (int p = 0; p < Packs; ++p) {
-      const auto pack = places.position(p) < visible ? load<M, N>(mask + places.position(p)) : Pack<M, N>{};
-#pragma unroll
-      for (int i = 0; i < N; ++i) scores[p * N + i] = masked(scores[p * N + i], pack, i);
-    }
-  });
 #pragma unroll
   for (int p = 0; p < Packs; ++p) {
     if (places.within(p, visible)) continue;
@@ -42,7 +47,8 @@ EAVES_DEVICE auto scores_of(const SoftmaxArgs& args, const Slice& slice, const S
   return scores;
 }
 
-template <class T, int Rows, int Packs>
+/// Plain leaves out masks, hiding and the split form, which cost registers.
+template <class T, int Rows, int Packs, bool Plain>
 __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ SoftmaxArgs args) {
   using C = Compute<T>;
   constexpr int N = kLanes<T>;
@@ -61,7 +67,7 @@ __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ So
   for (int r = 0; r < Rows; ++r) {
     const Slice slice = slice_of(r);
     const T* x = static_cast<const T*>(args.x.data) + slice.offset(args, SoftmaxTask::kX);
-    visible[r] = slice.visible(args);
+    visible[r] = Plain ? slice.count : slice.visible(args);
     if constexpr (Rows > 1) {
       places[r] = SlicePacks<T>(nullptr, group.member(), 0);
       packs[r][0] = places[r].first < visible[r] ? load(x + places[r].first) : Pack<T>{};
@@ -81,8 +87,8 @@ __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ So
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
     const Slice slice = slice_of(r);
-    auto scores = scores_of(args, slice, places[r], visible[r], packs[r]);
-    if (!normalize(args, slice, group.member() == 0, scores, Packs * N, reduce, combine)) continue;
+    auto scores = scores_of<Plain>(args, slice, places[r], visible[r], packs[r]);
+    if (!normalize<Plain>(args, slice, group.member() == 0, scores, Packs * N, reduce, combine)) continue;
     T* out = static_cast<T*>(args.out.data) + slice.offset(args, SoftmaxTask::kOut);
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
@@ -132,8 +138,13 @@ bool try_packs_of(const SoftmaxJob& job, bool only_if_snug, const Queue& queue) 
   args.group = *plan;
   if (plan->cluster > 1) args.slices = Divisor(plan->cluster);
   const int64_t groups = args.row_count * args.slices.value() / plan->cluster;
-  launch(is_short ? softmax_packs<T, kShortRows, 1> : softmax_packs<T, 1, kPacks>,
-         plan->grid(groups, is_short ? kShortRows : 1), queue, args);
+  const Scoring& scoring = job.scoring;
+  const bool plain = job.stage == Stage::whole && job.writes_rows() && scoring.mask.data == nullptr &&
+                     !scoring.causal && scoring.lengths.data == nullptr;
+  const auto for_long_rows = plain ? softmax_packs<T, 1, kPacks, true> : softmax_packs<T, 1, kPacks, false>;
+  const auto for_short_rows =
+      plain ? softmax_packs<T, kShortRows, 1, true> : softmax_packs<T, kShortRows, 1, false>;
+  launch(is_short ? for_short_rows : for_long_rows, plan->grid(groups, is_short ? kShortRows : 1), queue, args);
   return true;
 }
 

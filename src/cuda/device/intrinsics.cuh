@@ -46,6 +46,13 @@ EAVES_DEVICE std::byte* dynamic_shared() {
   return memory;
 }
 
+/// One 16-byte store, where the optimiser would split it to share code with a narrower path.
+EAVES_DEVICE void store_global(void* address, const std::uint32_t (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 /// Starts a copy of 16 aligned bytes.
 EAVES_DEVICE void copy_async(void* shared, const void* global) {
   const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));

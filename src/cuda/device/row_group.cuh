@@ -47,7 +47,9 @@ class RowGroup {
     const int lane = thread_index() % kWarp;
     if (lane == 0) slots[thread_index() / kWarp] = value;
     __syncthreads();
-    value = merge(lane < plan_.threads / kWarp ? slots[lane] : nothing);
+    value = nothing;
+    if (lane < plan_.threads / kWarp) value = slots[lane];
+    value = merge(value);
     if (plan_.cluster == 1) return value;
     slots += kWarp;
     cluster_wait();
@@ -55,7 +57,9 @@ class RowGroup {
       *in_cluster_block(slots + (blockIdx.x & (plan_.cluster - 1)), thread_index()) = value;
     }
     cluster_sync();
-    return merge(lane < plan_.cluster ? slots[lane] : nothing);
+    value = nothing;
+    if (lane < plan_.cluster) value = slots[lane];
+    return merge(value);
   }
 
   template <class C>
@@ -113,7 +117,7 @@ struct SlicePacks {
 
   EAVES_DEVICE void write(T* slice, int count, int pack, const Pack<T>& values) const {
     if (within(pack, count)) {
-      store(slice + position(pack), values);
+      store_global(slice + position(pack), values.word);
     } else if (position(pack) < count) {
       store_some(slice + position(pack), values, -position(pack), count - position(pack));
     }

@@ -27,6 +27,13 @@ inline void prefetch_to_l2(const void* /*address*/) {}
 
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
+inline void store_global(void* address, const std::uint32_t (&words)[4]) {
+  struct alignas(16) Aligned {
+    std::array<std::uint32_t, 4> words;
+  };
+  *static_cast<Aligned*>(address) = {std::to_array(words)};
+}
+
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
 inline void commit_copies() { emulator::commit_copies(); }
 
