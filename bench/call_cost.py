@@ -7,7 +7,7 @@ import timeit
 import torch
 
 import eaves
-from timing import machine
+from timing import default_device, machine
 
 CALLS = {
     "add(out=)": ("eaves.add(x, y, out=z)", "torch.add(x, y, out=z)"),
@@ -27,9 +27,7 @@ BURST = 200  # few enough that the GPU's launch queue never fills
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     device = parser.parse_args().device
     names = {name: torch.randn(8, 128, device=device) for name in "xyz"}
     names |= {name: torch.randn(128, device=device) for name in "uv"}

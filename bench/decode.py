@@ -6,6 +6,7 @@ CPU: a real checkpoint; the peer is eager, on the same threads. Peak memory is m
 
 import argparse
 import gc
+import itertools
 import os
 import resource
 import statistics
@@ -20,7 +21,7 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import generate
-from timing import copy_bandwidth, machine
+from timing import copy_bandwidth, default_device, machine
 
 CACHED, WARM_UP, STEPS = 512, 5, 25
 CAPACITY = CACHED + WARM_UP + STEPS
@@ -69,7 +70,7 @@ def seconds_per_step(step: Callable[[], object], device: str) -> float:
         step()
         marks.append(time.perf_counter())
     if device == "cpu":
-        return statistics.median(end - start for start, end in zip(marks, marks[1:], strict=False))
+        return statistics.median(end - start for start, end in itertools.pairwise(marks))
     torch.cuda.synchronize()
     return (time.perf_counter() - marks[0]) / STEPS
 
@@ -129,7 +130,7 @@ def print_profile(model: generate.Llama) -> None:
     events.sort(key=lambda event: event.time_range.start)
     count, layers = len(events) // 3, len(model.layers)
     period, rows = count // layers, dict[int, list[tuple[str, float, float]]]()
-    for i, (before, event) in enumerate(zip(events[-count - 1 :], events[-count:], strict=False)):
+    for i, (before, event) in enumerate(itertools.pairwise(events[-count - 1 :])):
         place = 1 + (i - 1) % period if 1 <= i <= layers * period else i  # the embedding lookup comes first
         sample = event.name, event.time_range.elapsed_us(), event.time_range.end - before.time_range.end
         rows.setdefault(place, []).append(sample)
@@ -138,9 +139,8 @@ def print_profile(model: generate.Llama) -> None:
     for samples in rows.values():
         names, runs, adds = zip(*samples, strict=True)
         name = names[-1].removeprefix("void ").replace("(anonymous namespace)::", "").replace("eaves::", "")
-        print(
-            f"  {len(runs):5} {statistics.mean(runs):8.2f} {statistics.mean(adds):8.2f} {sum(adds):9.1f}  {name[:70]}"
-        )
+        means = f"{statistics.mean(runs):8.2f} {statistics.mean(adds):8.2f}"
+        print(f"  {len(runs):5} {means} {sum(adds):9.1f}  {name[:70]}")
 
 
 def on_gpu(args: argparse.Namespace) -> None:
@@ -192,9 +192,7 @@ def on_cpu(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="GPU: which models")
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="CPU: a hub name or folder"

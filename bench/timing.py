@@ -17,6 +17,10 @@ import torch
 from eaves import _native
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() and _native.system_info()["gpus"] else "cpu"
+
+
 def machine(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()

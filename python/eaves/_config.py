@@ -113,9 +113,9 @@ class Settings:
 
 def yarn(s: Settings) -> Frequencies:
     betas = s.find("beta_fast") or 32.0, s.find("beta_slow") or 1.0
-    amplitude = s.find("attention_factor"), s.find("mscale") or 0.0, s.find("mscale_all_dim") or 0.0
+    amplitude, mscales = s.find("attention_factor"), (s.find("mscale") or 0.0, s.find("mscale_all_dim") or 0.0)
     truncate = bool(s.rope.get("truncate", True))
-    return Frequencies.yarn(s.width, s.theta, s.stretch, s.original, *betas, truncate, *amplitude)
+    return Frequencies.yarn(s.width, s.theta, s.stretch, s.original, *betas, truncate, amplitude, *mscales)
 
 
 def longrope(s: Settings) -> Frequencies:

@@ -84,7 +84,7 @@ def same_bits(a, b):
 
 
 def assert_close(got, want, slack=3e-5):
-    """Each element is within one rounding of the float64 `want`, plus what the compute type loses on the way."""
+    """Each element is within one rounding of the float64 `want`, plus what the compute type loses."""
     got, want = fetch(got), torch.as_tensor(want, dtype=torch.float64).detach().cpu()
     assert got.shape == want.shape
     if not got.is_floating_point():

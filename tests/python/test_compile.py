@@ -124,7 +124,8 @@ def test_compiled_cuda_graphs():
 def test_the_first_call_of_a_process_can_be_compiled():
     script = """if True:
         import eaves, torch
-        print(torch.compile(lambda x: eaves.add(x, x), backend="eager", fullgraph=True)(torch.ones(1)).item())"""
+        double = torch.compile(lambda x: eaves.add(x, x), backend="eager", fullgraph=True)
+        print(double(torch.ones(1)).item())"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "2.0"
 
 

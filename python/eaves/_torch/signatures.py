@@ -63,7 +63,7 @@ class Signature:
             types, expected, _ = KINDS[kind]
             if not (optional and value is None) and not isinstance(value, types):
                 raise self.refusal(name, expected, value)
-            if kind == "arrays" and not isinstance(value, Tensor) and len(tensors_in(value)) != len(value):
+            if kind == "arrays" and isinstance(value, (list, tuple)) and len(tensors_in(value)) != len(value):
                 raise self.refusal(name, "only PyTorch tensors", value)
             named[name] = [value] if kind == "ints" and isinstance(value, INTEGERS) else value
         return named

@@ -1,0 +1,110 @@
+"""The workloads that are timed: sizes from real models, awkward ones, and a sweep over the bytes."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import workloads_blas as blas
+import workloads_rope as rope
+import workloads_softmax as softmax
+from workload import Workload, bf16, e4m3, f16, f32, f64, u8
+
+
+def listed(shrink: int) -> Iterator[Workload]:
+    """`shrink` divides the leading size."""
+
+    def rows(n: int) -> int:
+        return max(1, n // shrink)
+
+    yield rope.rope(f16, (1, 8, 8, 64, 64), "bhsd")
+    yield rope.rope(bf16, (32, 32, 8, 1, 128), "bshd")
+    yield rope.rope(bf16, (8, 32, 8, rows(4096), 128), "bshd")
+    yield rope.rope(bf16, (8, 32, 8, rows(4096), 128), "bhsd")
+    yield rope.rope(f16, (8, 16, 16, rows(4096), 128), "bshd", interleaved=True)
+    yield rope.rope(bf16, (8, 32, 32, rows(4096), 80), "bshd", width=32)
+    for tokens in (rows(32768), 32):
+        yield rope.rope_at(tokens, 32, 8, 128)
+        yield rope.rope_append(tokens, 32, 8, 128)
+
+    for m, n in [
+        (2097152, 32),
+        (524288, 197),
+        (131072, 1024),
+        (32768, 4096),
+        (4096, 32768),
+        (4096, 50257),
+        (1024, 131072),
+    ]:
+        yield softmax.softmax(bf16, (rows(m), n))
+    for shape in [(rows(512), 262144), (1, 151936), (32, 151936)]:
+        yield softmax.softmax(f32, shape)
+    yield softmax.softmax(f32, (rows(64), 256, 4096), axis=1)
+    yield softmax.masked_softmax((rows(8), 16, 1024, 1024))
+    yield softmax.log_softmax((rows(1024), 128256))
+    yield softmax.logsumexp((rows(1024), 128256))
+    yield softmax.softmax_backward((rows(32768), 4096))
+    yield softmax.softmax_backward((rows(1024), 131072))
+    yield softmax.softmax_partials((rows(32768), 4096))
+    yield softmax.softmax_finalize((rows(256), 32, 4096))
+    yield softmax.softmax_finalize((1, 1024, 64))
+    yield softmax.softmax_finalize_grouped(rows(262144))
+    yield softmax.softmax_apply((rows(32768), 4096))
+    yield softmax.merge_attention((8, rows(4096), 32, 128))
+    yield softmax.merge_attention((64, 1, 32, 128))
+    yield softmax.matmul_softmax(f16, rows(128), 1024, 1024, 64)
+    yield softmax.matmul_softmax(bf16, rows(16), 4096, 4096, 128)
+
+    for m, n in [(32768, 4096), (2097152, 64), (4096, 50257), (8192, 768)]:
+        yield blas.column_sum(bf16, (rows(m), n))
+    yield blas.column_sum(f32, (rows(16777216), 3))
+    yield blas.add(bf16, (rows(32768), 4096))
+    yield blas.add(bf16, (rows(32768), 4096), bias=True)
+    yield blas.add(f16, (rows(2**27),), offset=1)
+    yield blas.add(bf16, (32, 4096))
+
+    yield blas.concat(bf16, (rows(256), 0, 128), 1, (4095, 1))
+    yield blas.concat(bf16, (rows(4096), 128, 0), 2, (128, 64))
+    yield blas.concat(f32, (rows(8388608), 0), 1, (3, 1, 4))
+    for dtype in (u8, bf16, f32):
+        yield blas.permute(dtype, (rows(16384), 8192), (1, 0))
+    yield blas.permute(bf16, (rows(16384) - 1, 8193), (1, 0))
+    yield blas.permute(bf16, (8, rows(4096), 32, 128), (0, 2, 1, 3))
+    yield blas.permute(bf16, (8, rows(4096), 3, 16, 64), (2, 0, 3, 1, 4))
+    yield blas.permute(f16, (rows(128), 256, 56, 56), (0, 2, 3, 1))
+    yield blas.permute(u8, (rows(256), 512, 512, 3), (0, 3, 1, 2))
+    yield blas.permute(f32, (rows(32), 15, 15, 32, 15, 15), (5, 4, 3, 2, 1, 0))
+    yield blas.permute_matrix(rows(32768), 4096, 8, 16)
+    yield blas.convert(bf16, rows(2**27), e4m3)
+
+    for shape in [(4096, 4096), (14336, 4096), (4096, 14336), (rows(128256), 4096)]:
+        yield blas.gemv(bf16, shape)
+    yield blas.gemv(bf16, (14336, 4096), transposed=True)
+    yield blas.gemv(e4m3, (14336, 4096))
+    yield blas.gemv(e4m3, (rows(128256), 4096))
+    for transposed in (False, True):
+        yield blas.gemv(f32, (rows(16384), 8192), transposed)
+        yield blas.gemv(f64, (rows(2097152), 30), transposed)
+    for dtype, n in [(e4m3, rows(2**28)), (bf16, rows(2**27)), (f64, rows(2**26)), (f32, 2**16)]:
+        yield from blas.level_one(dtype, n)
+
+    yield rope.rms_norm((rows(32768), 4096))
+    yield rope.swiglu((rows(32768), 4096))
+    yield rope.decode_attention(rows(32), 4096)
+    yield rope.decode_attention(1, 4096)
+
+
+def square(elements: int) -> tuple[int, int]:
+    rows = 2 ** int(math.log2(elements) / 2)
+    return rows, elements // rows
+
+
+# Each makes a bf16 workload that moves about so many bytes. Both sides of a matrix grow, so plans change.
+SWEPT: dict[str, Callable[[int], Workload]] = {
+    "add": lambda moved: blas.add(bf16, (moved // 6 // 8 * 8,)),
+    "transpose": lambda moved: blas.permute(bf16, square(moved // 4), (1, 0)),
+    "column_sum": lambda moved: blas.column_sum(bf16, square(moved // 2)),
+    "softmax, square": lambda moved: softmax.softmax(bf16, square(moved // 4)),
+    "softmax, 8 rows": lambda moved: softmax.softmax(bf16, (8, moved // 32)),
+    "rope": lambda moved: rope.rope(bf16, (1, 6, 2, moved // 4096, 128), "bshd"),
+    "gemv": lambda moved: blas.gemv(bf16, square(moved // 2)),
+    "dot": lambda moved: blas.level_one(bf16, moved // 4)[0],
+}

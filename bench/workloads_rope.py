@@ -1,0 +1,153 @@
+"""Workloads of rotary embedding and of the rest of a decoder step."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import eaves
+from workload import Inputs, Shape, Workload, bf16, f64, label, random, tensors, wide
+
+BASE, POSITIONS = 500000.0, 2**17
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    width = 2 * cos.shape[-1]
+    head = x[..., :width]
+    a, b = (head[..., 0::2], head[..., 1::2]) if interleaved else head.chunk(2, -1)
+    pair = (a * cos - b * sin, b * cos + a * sin)
+    turned = torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
+    return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), -1)
+
+
+def rope(dtype: torch.dtype, shape: Shape, layout: str, width: int = 0, interleaved: bool = False) -> Workload:
+    """`shape` is the batch, q's heads, k's heads, the sequence and the head size."""
+    batch, q_heads, k_heads, tokens, dim = shape
+    whole, width = not width, width or dim  # whole heads turn in place, as Liger does it
+
+    def make(device: str) -> Inputs:
+        def heads(count: int) -> Tensor:
+            if layout == "bhsd":
+                return random((batch, count, tokens, dim), dtype, device)
+            return random((batch, tokens, count, dim), dtype, device).transpose(1, 2)
+
+        angle = 100 * torch.rand(tokens, width // 2, device=device)
+        return heads(q_heads), heads(k_heads), angle.cos().to(dtype), angle.sin().to(dtype)
+
+    def liger(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        from liger_kernel.ops.rope import rope_forward
+
+        return rope_forward(q, k, cos[None], sin[None])[:2]
+
+    return Workload(
+        label("rope", dtype, shape, layout + "-interleaved" * interleaved + ("" if whole else f"-of{width}")),
+        make,
+        lambda q, k, cos, sin: (rotate(q, cos, sin, interleaved), rotate(k, cos, sin, interleaved)),
+        lambda q, k, cos, sin: eaves.rope(
+            q,
+            k,
+            cos,
+            sin,
+            layout="bhsd",
+            rotary_dim=width,
+            interleaved=interleaved,
+            out=(q, k) if whole else None,
+        ),
+        {"liger": liger} if whole and not interleaved else {},
+        written=(0, 1) if whole else (),
+    )
+
+
+class Tables:
+    """The peers look their angles up in an exact table, as serving engines do."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim = dim
+
+    def positions(self, tokens: int, device: str) -> Tensor:
+        self.cos, self.sin = exact_tables(self.dim, device)
+        return torch.randint(POSITIONS, (tokens,), device=device)
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        return rotate(wide(x), self.cos[positions], self.sin[positions]).to(x.dtype)
+
+
+@functools.cache
+def exact_tables(dim: int, device: str) -> Inputs:
+    steps = torch.arange(0, dim, 2, dtype=f64, device=device)
+    angle = torch.arange(POSITIONS, device=device)[:, None, None] * BASE ** (-steps / dim)
+    return angle.cos().float(), angle.sin().float()
+
+
+def rope_at(tokens: int, q_heads: int, k_heads: int, dim: int) -> Workload:
+    tables, frequencies = Tables(dim), eaves.RopeFrequencies(dim, BASE)
+    heads = tensors(bf16, (tokens, q_heads, dim), (tokens, k_heads, dim))
+    return Workload(
+        label("rope_at", bf16, (tokens, q_heads, k_heads, dim)),
+        lambda device: (*heads(device), tables.positions(tokens, device)),
+        lambda q, k, positions: (tables.rotate(q, positions), tables.rotate(k, positions)),
+        lambda q, k, positions: eaves.rope_at(q, k, frequencies, positions, layout="thd"),
+    )
+
+
+def rope_append(tokens: int, q_heads: int, k_heads: int, dim: int) -> Workload:
+    """Tokens go to scattered slots of a paged cache."""
+    tables, frequencies = Tables(dim), eaves.RopeFrequencies(dim, BASE)
+    new, cache = (tokens, k_heads, dim), (tokens // 16 + 8, 16, k_heads, dim)
+
+    def make(device: str) -> Inputs:
+        slots = torch.randperm(cache[0] * cache[1], device=device)[:tokens].clone()
+        floats = tensors(bf16, (tokens, q_heads, dim), new, new, cache, cache)(device)
+        return *floats, tables.positions(tokens, device), slots
+
+    def formula(*inputs: Tensor) -> Inputs:
+        q, k, v, k_cache, v_cache, positions, slots = inputs
+        k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = tables.rotate(k, positions), v
+        return tables.rotate(q, positions), k_cache, v_cache
+
+    def ours(*inputs: Tensor) -> Inputs:
+        q, k, v, k_cache, v_cache, positions, slots = inputs
+        return eaves.rope_append(q, k, v, frequencies, positions, k_cache, v_cache, slots), k_cache, v_cache
+
+    name = label("rope_append", bf16, (tokens, q_heads, k_heads, dim))
+    moved = 2 * tokens * (q_heads + 2 * k_heads) * dim * bf16.itemsize
+    return Workload(name, make, formula, ours, moved=moved, written=(3, 4))
+
+
+def rms_norm(shape: Shape) -> Workload:
+    return Workload(
+        label("rms_norm", bf16, shape),
+        tensors(bf16, shape, shape[-1:]),
+        lambda x, weight: (wide(x) * (wide(x).square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight).to(
+            x.dtype
+        ),
+        eaves.rms_norm,
+        {"eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6)},
+    )
+
+
+def swiglu(shape: Shape) -> Workload:
+    name = label("swiglu", bf16, shape)
+    return Workload(
+        name, tensors(bf16, shape, shape), lambda gate, up: functional.silu(gate) * up, eaves.swiglu
+    )
+
+
+def decode_attention(batch: int, length: int) -> Workload:
+    cache = (batch, length, 8, 128)
+    floats = tensors(bf16, (batch, 32, 128), cache, cache)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, grouped: bool = False) -> Tensor:
+        keys, values = k.transpose(1, 2), v.transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, keys, values, enable_gqa=grouped).flatten(1, 2)
+
+    return Workload(
+        label("decode_attention", bf16, cache),
+        lambda device: (*floats(device), torch.full((batch,), length, device=device)),
+        lambda q, k, v, _: attend(q.unflatten(1, (8, -1)), k, v),
+        lambda *inputs: eaves.decode_attention(*inputs)[0],
+        {"eager-gqa": lambda q, k, v, _: attend(q[:, :, None], k, v, grouped=True)},
+        slack=2e-2,  # tensor cores take the probabilities in bf16
+    )
