@@ -1,7 +1,7 @@
 # The bodies are compiled once, and linked against the library and against the emulator.
 file(GLOB bodies CONFIGURE_DEPENDS ops/*.cpp)
-add_library(eaves_test_bodies OBJECT ${bodies} support/array.cpp support/case.cpp support/draws.cpp
-                                     support/formats.cpp support/main.cpp)
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(eaves_test_bodies OBJECT ${bodies} ${support})
 target_include_directories(eaves_test_bodies PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(eaves_test_bodies PUBLIC GTest::gtest)
 target_compile_options(eaves_test_bodies PRIVATE -Wall -Wextra -O2)
@@ -12,7 +12,7 @@ function(eaves_add_run name program target)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "OMP_WAIT_POLICY=passive;${ARGN}")
 endfunction()
 
-add_executable(eaves_tests support/native_targets.cpp)
+add_executable(eaves_tests native/targets.cpp)
 target_link_libraries(eaves_tests PRIVATE eaves_test_bodies eaves::eaves OpenMP::OpenMP_CXX)
 if(EAVES_CUDA)
   target_compile_definitions(eaves_tests PRIVATE EAVES_CUDA)

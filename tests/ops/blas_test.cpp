@@ -76,8 +76,7 @@ TEST(Dot, MatchesTheReference) {
     if (x.size() > 0 && c.chance(0.1)) x.select(0, c.integer(0, x.size() - 1)).fill(c.pick({kNan, kInf}));
     const Values xs = x.values();
     const Values ys = y.values();
-    Sum sum;
-    for (std::size_t i = 0; i < xs.size(); ++i) sum.add(xs[i] * ys[i]);
+    const Sum sum = Sum::of_products(xs.data(), ys.data(), x.size());
     expect_dot(c, x, y, sum.value(), error * sum.magnitude());
   });
 }
@@ -183,8 +182,7 @@ TEST(Gemv, MatchesTheReference) {
     const Values scales = row_scale ? row_scale->values() : Values(rows, 1);
     Expected expected(rows);
     for (int64_t i = 0; i < rows; ++i) {
-      Sum sum;
-      for (int64_t j = 0; j < columns && alpha != 0; ++j) sum.add(as[i * columns + j] * xs[j]);
+      const Sum sum = Sum::of_products(as.data() + i * columns, xs.data(), alpha == 0 ? 0 : columns);
       const double product = alpha * scales[i] * sum.value();
       const double kept = beta == 0 ? 0 : beta * before[i];
       expected.values[i] = product + kept;

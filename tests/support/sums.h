@@ -10,6 +10,8 @@ namespace eaves::test {
 /// A reference sum, more exact than any that it judges.
 class Sum {
  public:
+  static Sum of_products(const double* a, const double* b, int64_t count);
+
   void add(double term) {
     total_ += term;
     magnitude_ += std::abs(term);
@@ -28,10 +30,6 @@ inline constexpr double kSumEpsilons = 16;
 
 /// The relative error allowed to a sum of products of these arrays. In a long sum that error could hide a
 /// lost term, so half the cases refill the arrays with small integers, and must be exact.
-inline double sum_error(Case& c, DType compute, std::initializer_list<Array> factors) {
-  if (c.chance(0.5)) return kSumEpsilons * epsilon(compute);
-  for (const Array& factor : factors) c.fill_from(factor, {-2, -1, 1, 2});
-  return 0;
-}
+double sum_error(Case& c, DType compute, std::initializer_list<Array> factors);
 
 }  // namespace eaves::test

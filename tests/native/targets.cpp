@@ -12,7 +12,7 @@
 #include "support/target.h"
 
 #ifdef EAVES_CUDA
-#include "support/gpu.h"
+#include "native/gpu.h"
 #endif
 
 namespace eaves::test {
