@@ -9,7 +9,7 @@
 namespace eaves::python {
 namespace {
 
-std::string must_be(std::string_view expected, const char* got) {
+std::string must_be(std::string_view expected, const std::string& got) {
   return "must be " + std::string(expected) + ", got " + got;
 }
 
@@ -34,7 +34,7 @@ void Call::bad_type(std::string_view name, std::string_view expected, Argument g
 }
 
 void Call::bad_value(std::string_view name, std::string_view expected, Argument got) const {
-  throw ValueError(message(name, must_be(expected, nb::str(got).c_str())));
+  throw ValueError(message(name, must_be(expected, printed(got))));
 }
 
 void Call::admit(const char* name, Argument value) {
@@ -124,8 +124,8 @@ Output Call::output(const char* name, Argument out, const Result& result) {
   if (!out.is_none()) {
     Output given = in_place(name, out);
     if (dtype.is_valid() && !dtype.equal(out.attr("dtype"))) {
-      const std::string expected = std::string("of the type that dtype names, ") + nb::str(dtype).c_str();
-      throw TypeError(message(name, must_be(expected, nb::str(out.attr("dtype")).c_str())));
+      const std::string expected = "of the type that dtype names, " + printed(dtype);
+      throw TypeError(message(name, must_be(expected, printed(out.attr("dtype")))));
     }
     return given;
   }
@@ -157,7 +157,7 @@ void Call::require_same_type(const char* name, nb::handle array, const Input& li
   const nb::object expected = like.object.attr("dtype");
   const nb::object got = array.attr("dtype");
   if (!got.equal(expected)) {
-    throw TypeError(message(name, must_be(nb::str(expected).c_str(), nb::str(got).c_str())));
+    throw TypeError(message(name, must_be(printed(expected), printed(got))));
   }
 }
 

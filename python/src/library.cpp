@@ -56,4 +56,10 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
+std::string printed(nb::handle object) {
+  const nb::str text(object);
+  if (text.c_str() == nullptr) throw nb::python_error();
+  return text.c_str();
+}
+
 }  // namespace eaves::python

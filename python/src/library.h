@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
+#include <string>
 #include <string_view>
 
 #include "eaves/view.h"
@@ -80,5 +82,8 @@ inline nb::object own(PyObject* reference) {
 inline nb::object interned(const char* name) { return own(PyUnicode_InternFromString(name)); }
 
 nb::object to_tuple(const Dims& dims);
+
+/// What Python's str() gives.
+std::string printed(nb::handle object);
 
 }  // namespace eaves::python

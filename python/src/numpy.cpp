@@ -35,7 +35,7 @@ class NumpyLike : public Library {
 
  private:
   static DType classify(nb::handle dtype) {
-    const std::string name = nb::str(dtype).c_str();  // a foreign byte order has no such name
+    const std::string name = printed(dtype);  // a foreign byte order has no such name
     for (int code = 0; code < static_cast<int>(DType::bytes1); ++code) {
       if (name == name_of(static_cast<DType>(code))) return static_cast<DType>(code);
     }

@@ -20,8 +20,7 @@ const DLPackExchangeAPI* exchange_api(nb::handle torch) {
     while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
     if (header != nullptr) return reinterpret_cast<const DLPackExchangeAPI*>(header);
   }
-  throw TypeError(std::string("eaves needs PyTorch 2.10 or later, got ") +
-                  nb::str(torch.attr("__version__")).c_str());
+  throw TypeError("eaves needs PyTorch 2.10 or later, got " + printed(torch.attr("__version__")));
 }
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
