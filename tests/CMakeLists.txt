@@ -21,6 +21,8 @@ endif()
 eaves_add_run(gpu eaves_tests gpu)
 eaves_add_run(gpu_graph eaves_tests gpu_graph)
 
+add_subdirectory(core)
+
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(isa sse2 avx2 avx512)
     eaves_add_run(cpu_${isa} eaves_tests cpu EAVES_ISA=${isa})
