@@ -28,7 +28,6 @@ void copy(const View& x, const MutableView& out, const CopyOptions& options, con
   const Target result = call.output("out", out);
   const bool converts = options.alpha.has_value() || x.dtype() != out.dtype();
   if (converts) {
-    if (!options.alpha && !kAnyFloats.has(x.dtype())) result.require_type(x.dtype());
     source.require_type(kAnyFloats);
     result.require_type(kAnyFloats);
   }
