@@ -1,22 +1,27 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB common CONFIGURE_DEPENDS *.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels/*.cpp)
-add_library(eaves_cpu OBJECT ${common} ${kernels})
+add_library(eaves_cpu OBJECT ${common})
 target_link_libraries(eaves_cpu PRIVATE eaves_internal eaves_highway OpenMP::OpenMP_CXX)
 
 # The kernels are unrolled and fused by hand, so -O3 only costs build time, and contraction could round
 # a loop's tail unlike its body.
 target_compile_options(eaves_cpu PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=off -fno-math-errno)
+# libeaves_blas has the linker drop the kernels that it does not use.
+target_compile_options(eaves_cpu PRIVATE -ffunction-sections -fdata-sections)
 
-# Each kernel file is compiled again for every wider instruction set; kernels/target.h says how.
+# The kernels are compiled once per instruction set (see kernels/target.h), and as one unit, because
+# parsing Highway takes longer than most of them.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" EAVES_X86_64)
+set(instruction_sets BASELINE)
 if(EAVES_X86_64)
-  foreach(isa avx2 avx512)
-    string(TOUPPER ${isa} ISA)
-    foreach(kernel IN LISTS kernels)
-      file(CONFIGURE OUTPUT ${isa}/${kernel} CONTENT "#define EAVES_FOR_@ISA@\n#include \"cpu/@kernel@\"\n" @ONLY)
-      target_sources(eaves_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${isa}/${kernel})
-    endforeach()
-  endforeach()
+  list(APPEND instruction_sets AVX2 AVX512)
 endif()
+list(TRANSFORM kernels REPLACE ".+" "#include \"cpu/\\0\"  // NOLINT(bugprone-suspicious-include)")
+list(JOIN kernels "\n" includes)
+foreach(isa IN LISTS instruction_sets)
+  string(TOLOWER kernels_${isa}.cpp unit)
+  file(CONFIGURE OUTPUT ${unit} CONTENT "#define EAVES_FOR_@isa@\n@includes@\n" @ONLY)
+  target_sources(eaves_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${unit})
+endforeach()

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "problem/operand.h"
+#include "core/axes.h"
 
 namespace eaves::cpu {
 
@@ -38,9 +38,6 @@ C value_of(Factor factor) {
   return factor.data != nullptr ? *static_cast<const C*>(factor.data) : static_cast<C>(factor.value);
 }
 
-template <int Arrays>
-using Offsets = std::array<int64_t, static_cast<std::size_t>(Arrays)>;
-
 /// A position in a loop nest, with each array's offset there.
 template <int Arrays>
 class Cursor {
@@ -54,7 +51,7 @@ class Cursor {
     }
   }
 
-  [[nodiscard]] const Offsets<Arrays>& offsets() const { return offsets_; }
+  [[nodiscard]] const PerArray<Arrays>& offsets() const { return offsets_; }
   [[nodiscard]] int64_t index(int axis) const { return index_[axis]; }
   /// The positions from here to the end of the innermost axis.
   [[nodiscard]] int64_t run() const { return axes_.inner_size() - index_[axes_.rank - 1]; }
@@ -77,20 +74,12 @@ class Cursor {
 
   const Axes<Arrays>& axes_;
   int64_t index_[kMaxAxes];
-  Offsets<Arrays> offsets_{};
+  PerArray<Arrays> offsets_{};
 };
 
-/// Adds an innermost axis.
 template <int Arrays>
-void push_axis(Axes<Arrays>& axes, int64_t size, const Offsets<Arrays>& strides) {
-  axes.size[axes.rank] = size;
-  for (int array = 0; array < Arrays; ++array) axes.stride[array][axes.rank] = strides[array];
-  ++axes.rank;
-}
-
-template <int Arrays>
-Offsets<Arrays> strides_of(const Axes<Arrays>& axes, int axis) {
-  Offsets<Arrays> strides;
+PerArray<Arrays> strides_of(const Axes<Arrays>& axes, int axis) {
+  PerArray<Arrays> strides;
   for (int array = 0; array < Arrays; ++array) strides[array] = axes.stride[array][axis];
   return strides;
 }

@@ -14,9 +14,9 @@ namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
 /// Tokens whose keys, and then values, are widened together.
-constexpr int64_t kBlock = 32;
+constexpr int64_t kBlockTokens = 32;
 /// Segments are this long at least, and no more numerous than any machine needs for balance.
-constexpr int64_t kLeastSegment = 4 * kBlock;
+constexpr int64_t kLeastSegment = 4 * kBlockTokens;
 constexpr int64_t kEnoughTasks = 64;
 
 struct Segment {
@@ -72,8 +72,8 @@ class Attender {
         q_pitch_(round_up(problem.k.features, kLanes<C>)),
         scale_(static_cast<C>(problem.scale) * value_of<C>(problem.k.scale)),
         q_(problem.query_heads * q_pitch_),
-        widened_(kBlock * std::max(q_pitch_, State<C>::pitch_of(problem))),
-        scores_(problem.query_heads * kBlock) {}
+        widened_(kBlockTokens * std::max(q_pitch_, State<C>::pitch_of(problem))),
+        scores_(problem.query_heads * kBlockTokens) {}
 
   void attend(Segment segment, const State<C>& state) {
     fill<C>(state.peaks, State<C>::size(problem_), 0);
@@ -81,8 +81,8 @@ class Attender {
     const HeadStrides& strides = problem_.q_strides;
     widen(advance(Input{problem_.q, problem_.type}, segment.sequence * strides.batch),
           {strides.head, strides.feature}, {problem_.query_heads, problem_.k.features}, q_.data(), q_pitch_);
-    for (int64_t token = segment.begin; token < segment.end; token += kBlock) {
-      const Segment block{segment.sequence, token, std::min(segment.end, token + kBlock)};
+    for (int64_t token = segment.begin; token < segment.end; token += kBlockTokens) {
+      const Segment block{segment.sequence, token, std::min(segment.end, token + kBlockTokens)};
       score(block);
       for (int64_t head = 0; head < problem_.query_heads; ++head) exponentiate(head, block.end - token, state);
       accumulate(block, state);
@@ -110,20 +110,20 @@ class Attender {
 
   void score(Segment block) {
     if (problem_.k.features == 0) {
-      fill<C>(scores_.data(), problem_.query_heads * kBlock, 0);
+      fill<C>(scores_.data(), problem_.query_heads * kBlockTokens, 0);
       return;
     }
     for (int64_t cache_head = 0; cache_head < problem_.cache_heads; ++cache_head) {
       const Input keys = read(problem_.k, block, cache_head, q_pitch_);
       for (int64_t head = cache_head * group_; head < (cache_head + 1) * group_; ++head) {
         dot_rows(keys, q_pitch_, {block.end - block.begin, problem_.k.features}, q_.data() + head * q_pitch_,
-                 scores_.data() + head * kBlock);
+                 scores_.data() + head * kBlockTokens);
       }
     }
   }
 
   void exponentiate(int64_t head, int64_t tokens, const State<C>& state) {
-    C* scores = scores_.data() + head * kBlock;
+    C* scores = scores_.data() + head * kBlockTokens;
     Vec<C> peak = splat(-kInfinity<C>);
     for (int64_t i = 0; i < tokens; i += kLanes<C>) {
       const auto real = hn::FirstN(Tag<C>(), static_cast<std::size_t>(tokens - i));
@@ -148,7 +148,7 @@ class Attender {
       const Input values = read(problem_.v, block, cache_head, state.pitch);
       for (int64_t head = cache_head * group_; head < (cache_head + 1) * group_; ++head) {
         add_rows(values, state.pitch, {block.end - block.begin, problem_.v.features},
-                 scores_.data() + head * kBlock, state.sums + head * state.pitch);
+                 scores_.data() + head * kBlockTokens, state.sums + head * state.pitch);
       }
     }
   }
@@ -202,7 +202,7 @@ void decode_attention(const DecodeAttentionProblem& problem) {
     const Segment whole = attended(problem, sequence);
     tokens += whole.end - whole.begin;
   }
-  const int64_t longest = std::max(kLeastSegment, round_up(tokens / kEnoughTasks, kBlock));
+  const int64_t longest = std::max(kLeastSegment, round_up(tokens / kEnoughTasks, kBlockTokens));
 
   // Only the segments of a sequence that has several keep their state, each in its own slot.
   constexpr int64_t kNoSlot = -1;
@@ -215,7 +215,7 @@ void decode_attention(const DecodeAttentionProblem& problem) {
       tasks.emplace_back(whole, kNoSlot);
       continue;
     }
-    const int64_t length = round_up(divide_up(whole.end - whole.begin, count), kBlock);
+    const int64_t length = round_up(divide_up(whole.end - whole.begin, count), kBlockTokens);
     for (int64_t begin = whole.begin; begin < whole.end; begin += length) {
       tasks.emplace_back(Segment{sequence, begin, std::min(whole.end, begin + length)}, slots++);
     }

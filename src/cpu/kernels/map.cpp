@@ -11,10 +11,6 @@ HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
-constexpr int kOut = MapProblem::kOut;
-constexpr int kA = MapProblem::kA;
-constexpr int kB = MapProblem::kB;
-
 constexpr int64_t kPatchBytes = 4096;
 /// Rows this long pay for a call each.
 constexpr int64_t kLongRowBytes = 512;
@@ -28,8 +24,8 @@ struct Span {
   int64_t count;
 };
 
-struct Kernel {
-  void (*apply)(const Kernel& self, Span span);
+struct Mapping {
+  void (*apply)(const Mapping& self, Span span);
   double alpha;
   DType in_type;
   DType out_type;
@@ -52,7 +48,7 @@ HWY_API Vec<C> evaluate(Vec<C> alpha, const T* a, const T* b, int64_t i, Lanes l
 
 /// `add` is `axpy` with alpha 1.
 template <MapOp Op, class T>
-HWY_FLATTEN void map_span(const Kernel& kernel, Span span) {
+HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
   using C = Compute<T>;
   auto* out = static_cast<T*>(span.out);
   const auto* a = static_cast<const T*>(span.a);
@@ -86,7 +82,7 @@ HWY_FLATTEN void map_span(const Kernel& kernel, Span span) {
 }
 
 template <class C>
-void convert_span(const Kernel& kernel, Span span) {
+void convert_span(const Mapping& kernel, Span span) {
   // Short enough for the prefetches of the reads to last through the writes.
   constexpr int64_t kChunk = 512;
   alignas(kLineBytes) C values[kChunk];
@@ -101,10 +97,10 @@ void convert_span(const Kernel& kernel, Span span) {
   }
 }
 
-Kernel choose_kernel(const MapProblem& problem) {
+Mapping choose_kernel(const MapProblem& problem) {
   const bool wide = compute_type(problem.a.type, problem.out.type) == DType::f64;
-  Kernel kernel{wide ? convert_span<double> : convert_span<float>, 1, problem.a.type, problem.out.type,
-                problem.axes.count() > kCachedBytes / size_of(problem.out.type)};
+  Mapping kernel{wide ? convert_span<double> : convert_span<float>, 1, problem.a.type, problem.out.type,
+                 problem.axes.count() > kCachedBytes / size_of(problem.out.type)};
   if (problem.op == MapOp::scale || problem.op == MapOp::axpy) {
     kernel.alpha = wide ? value_of<double>(problem.alpha) : value_of<float>(problem.alpha);
   }
@@ -162,7 +158,7 @@ Extent choose_patch(const Strides (&strides)[3], Extent whole, int arrays, int64
   return {std::min(whole.rows, room / columns), columns};
 }
 
-void map_patches(const MapProblem& problem, const Kernel& kernel) {
+void map_patches(const MapProblem& problem, const Mapping& kernel) {
   Axes<3> patches = problem.axes;
   if (patches.rank == 1) {
     patches.rank = 0;
@@ -183,24 +179,25 @@ void map_patches(const MapProblem& problem, const Kernel& kernel) {
   cut_into_blocks(patches, column_axis, patch.columns);
 
   parallel_for(patches.count(), patch.rows * patch.columns * width * arrays, [&](int64_t begin, int64_t end) {
-    Gatherer a(problem.a, strides[kA]);
-    Gatherer b(problem.b, strides[kB]);
+    Gatherer a(problem.a, strides[MapProblem::kA]);
+    Gatherer b(problem.b, strides[MapProblem::kB]);
     alignas(kLineBytes) std::byte results[kPatchBytes];
     for (Cursor<3> cursor(patches, begin); begin < end; ++begin, cursor.step()) {
       const Extent extent{std::min(patch.rows, whole.rows - cursor.index(row_axis) * patch.rows),
                           std::min(patch.columns, whole.columns - cursor.index(column_axis) * patch.columns)};
       const auto& offsets = cursor.offsets();
-      void* out = advance(problem.out, offsets[kOut]).data;
-      const bool dense = is_dense(strides[kOut], extent);
-      kernel.apply(kernel, {dense ? out : results, a(offsets[kA], extent), b(offsets[kB], extent),
-                            extent.rows * extent.columns});
+      void* out = advance(problem.out, offsets[MapProblem::kOut]).data;
+      const bool dense = is_dense(strides[MapProblem::kOut], extent);
+      kernel.apply(kernel, {dense ? out : results, a(offsets[MapProblem::kA], extent),
+                            b(offsets[MapProblem::kB], extent), extent.rows * extent.columns});
       if (!dense)
-        copy_grid(out, strides[kOut], results, {extent.columns, 1}, extent, size_of(problem.out.type));
+        copy_grid(out, strides[MapProblem::kOut], results, {extent.columns, 1}, extent,
+                  size_of(problem.out.type));
     }
   });
 }
 
-void map_flat(const MapProblem& problem, const Kernel& kernel) {
+void map_flat(const MapProblem& problem, const Mapping& kernel) {
   const int64_t count = problem.axes.size[0];
   constexpr int64_t kPiece = 2048;
   const int64_t bytes =
@@ -216,11 +213,11 @@ void map_flat(const MapProblem& problem, const Kernel& kernel) {
 }  // namespace
 
 void run(const MapProblem& problem) {
-  const Kernel kernel = choose_kernel(problem);
+  const Mapping kernel = choose_kernel(problem);
   if (problem.op == MapOp::axpy && kernel.alpha == 0) return;
   const Axes<3>& axes = problem.axes;
-  if (axes.rank == 1 && axes.inner_stride(kOut) == 1 && axes.inner_stride(kA) == 1 &&
-      (problem.b.data == nullptr || axes.inner_stride(kB) == 1)) {
+  if (axes.rank == 1 && axes.inner_stride(MapProblem::kOut) == 1 && axes.inner_stride(MapProblem::kA) == 1 &&
+      (problem.b.data == nullptr || axes.inner_stride(MapProblem::kB) == 1)) {
     map_flat(problem, kernel);
   } else {
     map_patches(problem, kernel);

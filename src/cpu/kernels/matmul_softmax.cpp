@@ -9,8 +9,6 @@ HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
-using enum MatmulSoftmaxProblem::Array;
-
 /// The product's register tile, which with one row of b and one element of a fills the registers.
 constexpr int kRows = 6;
 constexpr int kVectors = HWY_REGISTERS / 8;
@@ -59,6 +57,8 @@ HWY_NOINLINE void multiply_tile(const C* a, int64_t a_pitch, const C* panel, int
 /// One thread's work.
 template <class C>
 class Block {
+  using enum MatmulSoftmaxProblem::Array;
+
  public:
   Block(const MatmulSoftmaxProblem& problem, int64_t rows)
       // The extra line keeps the rows from sharing cache sets.
@@ -72,7 +72,7 @@ class Block {
     if (problem.k == 0) fill<C>(scores_.data(), rows * pitch_, 0);
   }
 
-  void run(const Offsets<5>& batch, int64_t first, int64_t rows) {
+  void run(const PerArray<5>& batch, int64_t first, int64_t rows) {
     const Scoring& scoring = problem_.scoring;
     // Softmax reads one column even where it sees none.
     const int64_t seen = scoring.causal

@@ -11,9 +11,6 @@ HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
-constexpr int kA = MatvecProblem::kA;
-constexpr int kX = MatvecProblem::kX;
-
 /// Sums of a panel, or a block of x, take at most this much of L1.
 constexpr int64_t kVectorBytes = 16 << 10;
 /// The most terms that one lane adds in a row.
@@ -44,7 +41,7 @@ template <class C>
 Plan make_plan(const MatvecProblem& problem, int64_t terms) {
   constexpr int64_t kRoom = kVectorBytes / kBytes<C>;
   const int64_t outputs = problem.outputs;
-  const int64_t term_stride = problem.terms.inner_stride(kA);
+  const int64_t term_stride = problem.terms.inner_stride(MatvecProblem::kA);
   const bool along_terms =
       outputs == 1 || (terms > 1 && term_stride == 1) ||
       (problem.a_output_stride != 1 && std::abs(term_stride) < std::abs(problem.a_output_stride));
@@ -95,8 +92,10 @@ class Summer {
     const int64_t first = term;
     for (Cursor<2> cursor(problem_.terms, term); term < end;) {
       const int64_t count = std::min({plan_.block, cursor.run(), end - term});
-      const Input a = advance(problem_.a, output * problem_.a_output_stride + cursor.offsets()[kA]);
-      sum_block(a, outputs, count, x_block(term, count, cursor.offsets()[kX]), block_sums_.data());
+      const Input a =
+          advance(problem_.a, output * problem_.a_output_stride + cursor.offsets()[MatvecProblem::kA]);
+      sum_block(a, outputs, count, x_block(term, count, cursor.offsets()[MatvecProblem::kX]),
+                block_sums_.data());
       if (term == first) fill<C>(sums, outputs, 0);
       add_to(sums, block_sums_.data(), outputs);
       term += count;
@@ -108,14 +107,15 @@ class Summer {
   const C* x_block(int64_t term, int64_t count, int64_t offset) {
     if (problem_.x.data == nullptr) return x_.data();
     if (term != held_term_) {
-      held_ = view_or_widen(advance(problem_.x, offset), problem_.terms.inner_stride(kX), count, x_.data());
+      held_ = view_or_widen(advance(problem_.x, offset), problem_.terms.inner_stride(MatvecProblem::kX), count,
+                            x_.data());
       held_term_ = term;
     }
     return held_;
   }
 
   void sum_block(Input a, int64_t outputs, int64_t terms, const C* x, C* sums) {
-    Strides strides{problem_.terms.inner_stride(kA), problem_.a_output_stride};
+    Strides strides{problem_.terms.inner_stride(MatvecProblem::kA), problem_.a_output_stride};
     Extent extent{terms, outputs};
     if (plan_.method == Method::dots) {
       strides = {strides.column, strides.row};
@@ -152,7 +152,7 @@ class Summer {
 
 /// Scales a panel's sums, or zeros if there are none, and stores them.
 template <class C>
-void finish(const MatvecProblem& problem, int64_t first, int64_t outputs, const C* sums) {
+void store_outputs(const MatvecProblem& problem, int64_t first, int64_t outputs, const C* sums) {
   constexpr int64_t kChunk = 512;
   alignas(kLineBytes) C results[kChunk];
   alignas(kLineBytes) C other[kChunk];
@@ -183,7 +183,7 @@ template <class C>
 void matvec(const MatvecProblem& problem) {
   const int64_t terms = problem.terms.count();
   if (terms == 0 || value_of<C>(problem.alpha) == 0) {
-    finish<C>(problem, 0, problem.outputs, nullptr);
+    store_outputs<C>(problem, 0, problem.outputs, nullptr);
     return;
   }
   const Plan plan = make_plan<C>(problem, terms);
@@ -204,7 +204,7 @@ void matvec(const MatvecProblem& problem) {
       const int64_t term = task / panels * plan.segment;
       C* sums = segments > 1 ? partials.data() + task * pitch : own.data();
       summer.sum(panel * plan.panel, outputs_of(panel), term, std::min(terms, term + plan.segment), sums);
-      if (segments == 1) finish(problem, panel * plan.panel, outputs_of(panel), sums);
+      if (segments == 1) store_outputs(problem, panel * plan.panel, outputs_of(panel), sums);
     }
   });
   if (segments == 1) return;
@@ -213,7 +213,7 @@ void matvec(const MatvecProblem& problem) {
       C* sums = partials.data() + panel * pitch;
       for (int64_t segment = 1; segment < segments; ++segment)
         add_to(sums, sums + segment * panels * pitch, outputs_of(panel));
-      finish(problem, panel * plan.panel, outputs_of(panel), sums);
+      store_outputs(problem, panel * plan.panel, outputs_of(panel), sums);
     }
   });
 }

@@ -15,7 +15,7 @@ namespace {
 constexpr int kValue = MergeProblem::kValue;
 constexpr int kLse = MergeProblem::kLse;
 
-constexpr int64_t kMostRows = 64;
+constexpr int64_t kMergedRows = 64;
 constexpr int64_t kTileElements = 2048;
 
 /// One thread's work.
@@ -53,7 +53,7 @@ class Merger {
   template <class Body>
   void for_each_part(const Cursor<2>& at, const Body& body) const {
     for (const MergeProblem::Stack& stack : problem_.stacks) {
-      Offsets<2> offsets{};
+      PerArray<2> offsets{};
       for (int axis = 0; axis < stack.rows.rank; ++axis) {
         for (const int array : {kValue, kLse})
           offsets[array] += at.index(axis) * stack.rows.stride[array][axis];
@@ -102,10 +102,10 @@ class Merger {
 
   alignas(kLineBytes) C values_[kTileElements];
   C sums_[kTileElements];
-  C lse_[kMostRows];
-  C peaks_[kMostRows];
-  C weights_[kMostRows];
-  C totals_[kMostRows];
+  C lse_[kMergedRows];
+  C peaks_[kMergedRows];
+  C weights_[kMergedRows];
+  C totals_[kMergedRows];
   const MergeProblem& problem_;
   C to_natural_;
 };
@@ -113,7 +113,7 @@ class Merger {
 template <class C>
 void merge(const MergeProblem& problem) {
   const int64_t pitch = round_up(problem.features, kLanes<C>);
-  const int64_t batch = std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMostRows);
+  const int64_t batch = std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMergedRows);
   const int64_t parts = std::ssize(problem.stacks) * problem.depth;
   const int64_t row_bytes = (parts + 1) * (pitch * size_of(problem.out.type) + kBytes<C>);
   parallel_for(problem.rows.count(), row_bytes, [&](int64_t begin, int64_t end) {

@@ -103,22 +103,14 @@ PerAxis choose_tile(const Nest& nest, int64_t most_bytes) {
   return tile;
 }
 
-/// Copies a box in the given order of axes.
-void copy_box(const Nest& nest, const Order& order, const PerAxis& box, std::byte* to,
-              const int64_t* to_strides, const std::byte* from, const int64_t* from_strides) {
+void copy_box(const Nest& nest, const PerAxis& box, std::byte* to, const int64_t* to_strides,
+              const std::byte* from, const int64_t* from_strides) {
   Axes<2> runs;
-  for (int place = 0; place < nest.axes.rank; ++place) {
-    const int axis = order[place];
-    int64_t size = box[axis];
-    if (size == 1) continue;
-    if (runs.rank > 0 && runs.inner_stride(kOut) == size * to_strides[axis] &&
-        runs.inner_stride(kIn) == size * from_strides[axis]) {
-      size *= runs.size[--runs.rank];
-    }
-    push_axis(runs, size, {to_strides[axis], from_strides[axis]});
-  }
+  for (int axis = 0; axis < nest.axes.rank; ++axis)
+    add_axis(runs, box[axis], {to_strides[axis], from_strides[axis]});
+  collapse(runs, kOut);
   int64_t bytes = nest.element;
-  if (runs.rank > 0 && runs.inner_stride(kOut) == bytes && runs.inner_stride(kIn) == bytes) {
+  if (runs.inner_stride(kOut) == bytes && runs.inner_stride(kIn) == bytes) {
     bytes *= runs.size[--runs.rank];
   }
   if (runs.rank == 0) push_axis(runs, 1, {0, 0});
@@ -257,10 +249,10 @@ void move_directly(const MoveProblem& problem, const Nest& nest) {
   const PerAxis tile = choose_tile(nest, kTileBytes);
   const Axes<2> tiles = tiles_of(nest, tile);
   parallel_for(tiles.count(), 2 * nest.bytes_of(tile), [&](int64_t begin, int64_t end) {
-    for_each_tile(
-        problem, nest, tile, tiles, begin, end, [&](std::byte* to, const std::byte* from, const PerAxis& box) {
-          copy_box(nest, nest.order[kOut], box, to, nest.axes.stride[kOut], from, nest.axes.stride[kIn]);
-        });
+    for_each_tile(problem, nest, tile, tiles, begin, end,
+                  [&](std::byte* to, const std::byte* from, const PerAxis& box) {
+                    copy_box(nest, box, to, nest.axes.stride[kOut], from, nest.axes.stride[kIn]);
+                  });
   });
 }
 
@@ -278,13 +270,12 @@ void move_through_buffers(const MoveProblem& problem, const Nest& nest) {
   parallel_for(tiles.count(), 3 * bytes, [&](int64_t begin, int64_t end) {
     const Buffer<std::byte> gathered(bytes + kOverhangBytes);
     const Buffer<std::byte> reordered(bytes + overhang);
-    for_each_tile(
-        problem, nest, tile, tiles, begin, end, [&](std::byte* to, const std::byte* from, const PerAxis& box) {
-          copy_box(nest, nest.order[kIn], box, gathered.data(), in_strides.data(), from, nest.axes.stride[kIn]);
-          reorder(gathered.data(), reordered.data());
-          copy_box(nest, nest.order[kOut], box, to, nest.axes.stride[kOut], reordered.data(),
-                   out_strides.data());
-        });
+    for_each_tile(problem, nest, tile, tiles, begin, end,
+                  [&](std::byte* to, const std::byte* from, const PerAxis& box) {
+                    copy_box(nest, box, gathered.data(), in_strides.data(), from, nest.axes.stride[kIn]);
+                    reorder(gathered.data(), reordered.data());
+                    copy_box(nest, box, to, nest.axes.stride[kOut], reordered.data(), out_strides.data());
+                  });
   });
 }
 

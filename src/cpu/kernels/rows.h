@@ -45,7 +45,7 @@ class StatisticsBuffer {
 template <class C, int Arrays>
 struct TileWork {
   Tile<C> tile;
-  Offsets<Arrays> offsets;
+  PerArray<Arrays> offsets;
   /// From this tile to the next, which is further along the row or on the next rows.
   Extent step;
   TileBuffer<C> values;

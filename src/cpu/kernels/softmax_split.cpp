@@ -19,8 +19,8 @@ class Partials : public MergesExponentials<C> {
   /// For `tiles` tiles of `columns` each, from tile `first` on.
   Partials(const SoftmaxPartialsProblem& problem, int64_t first, int64_t tiles, int64_t columns)
       : problem_(problem), columns_(columns) {
-    const Offsets<3> tile_strides{problem.tile * problem.x_column_stride, problem.peak_tile_stride,
-                                  problem.total_tile_stride};
+    const PerArray<3> tile_strides{problem.tile * problem.x_column_stride, problem.peak_tile_stride,
+                                   problem.total_tile_stride};
     for (int array = 0; array < 3; ++array) start_[array] = first * tile_strides[array];
     const int inner = problem.rows.rank - 1;
     const bool tiles_innermost = tiles >= std::min<int64_t>(8, problem.rows.inner_size()) &&
@@ -72,7 +72,7 @@ class Partials : public MergesExponentials<C> {
   const SoftmaxPartialsProblem& problem_;
   int64_t columns_;
   Axes<3> rows_;
-  Offsets<3> start_{};
+  PerArray<3> start_{};
   Strides x_strides_{};
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Every file in this folder is compiled once per instruction set, into the namespace EAVES_TARGET.
+// This folder is compiled once per instruction set, as one unit, into the namespace EAVES_TARGET.
 // The compiler's flags stay the same: only code between HWY_BEFORE_NAMESPACE and HWY_AFTER_NAMESPACE
 // gets the wider instructions. Inline functions that the linker shares, the standard library's among
 // them, therefore stay at the baseline, as long as nothing is included between those two.
