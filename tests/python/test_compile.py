@@ -36,8 +36,10 @@ class Recorder(TorchDispatchMode):
 def forms_of(case, dtype):
     """The case's arguments, and the same with `out`."""
     arguments = case.make(Draw(dtype))
-    out = case.function(**each_array(arguments, torch.clone))
-    return [arguments, arguments | {"out": each_array(out, torch.zeros_like)}][: 1 + case.takes_out]
+    if not case.takes_out:
+        return [arguments]
+    out = each_array(case.function(**each_array(arguments, torch.clone)), torch.zeros_like)
+    return [arguments, each_array(arguments, torch.clone) | {"out": out}]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -47,6 +49,8 @@ def test_fullgraph_with_dynamic_shapes(case):
         lambda forms: [function(**f) for f in forms], backend="aot_eager", fullgraph=True, dynamic=True
     )
     forms = forms_of(case, torch.bfloat16)
+    if isinstance(out := forms[-1].get("out"), tuple):
+        forms.append(forms[0] | {"out": (None, out[1])})
     eager, traced = each_array(forms, torch.clone), each_array(forms, torch.clone)
     expected, results = [function(**form) for form in eager], compiled(traced)
     for got, want in zip(arrays_in([results, traced]), arrays_in([expected, eager]), strict=True):

@@ -103,7 +103,9 @@ def test_overlap(place):
 
 
 def test_libraries_do_not_mix():
-    with pytest.raises(TypeError, match="add: b must be a PyTorch tensor like the other arguments, got ndarray"):
+    with pytest.raises(
+        TypeError, match="add: b must be a PyTorch tensor like the other arguments, got ndarray"
+    ):
         eaves.add(torch.ones(2), np.ones(2, np.float32))
     with pytest.raises(TypeError, match="add: b must be a PyTorch tensor"):
         eaves.add(torch.ones(2, requires_grad=True), np.ones(2, np.float32))

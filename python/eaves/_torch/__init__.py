@@ -4,7 +4,6 @@ Plain eager calls never come here. Importing this package registers, in the name
 operator `NAME` and a writing operator `NAME_out` for each operation; one with no result has only `NAME`.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.autograd import forward_ad
 
 from eaves._torch.gradients import GRADIENTS
 from eaves._torch.operators import FUNCTIONAL, WRITING
-from eaves._torch.signatures import SIGNATURES, Signature, tensors_in
+from eaves._torch.signatures import SIGNATURES, Arguments, Signature, tensors_in
 
 
 def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
@@ -24,7 +23,7 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     refuse_lost_gradients(signature, named, outs, writes)
     if writes:
         if any(out is None for out in outs):
-            fresh = signature.results(SimpleNamespace(**named))
+            fresh = signature.results(Arguments(named))
             outs = [new if out is None else out for out, new in zip(outs, fresh, strict=True)]
         WRITING[name](*signature.flatten(named, writing=True), *outs)
     else:

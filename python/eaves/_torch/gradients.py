@@ -7,14 +7,13 @@ gradients. Autograd casts what it returns to the argument's type, and sums over 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace as Arguments
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import eaves
-from eaves._torch.signatures import compute_type
+from eaves._torch.signatures import Arguments, compute_type
 
 Found = dict[str, Any]
 Formula = Callable[..., Found]

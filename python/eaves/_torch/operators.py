@@ -1,6 +1,5 @@
 """Registers each signature's operators: kernel, fake kernel and gradient."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from eaves._native import operations
 from eaves._torch.gradients import GRADIENTS, Gradient, Outline
-from eaves._torch.signatures import KINDS, SIGNATURES, Signature, tensors_in
+from eaves._torch.signatures import KINDS, SIGNATURES, Arguments, Signature, tensors_in
 
 LIBRARY = torch.library.Library("eaves", "DEF")
 FUNCTIONAL: dict[str, Any] = {}
@@ -30,7 +29,7 @@ def define_functional(signature: Signature) -> Any:
         return (result[0], result[0].new_empty(0)) if signature.count > 1 and result[1] is None else result
 
     def fake(*flat: Any) -> Any:
-        results = signature.results(SimpleNamespace(**signature.unflatten(iter(flat), writing=False)))
+        results = signature.results(Arguments(signature.unflatten(iter(flat), writing=False)))
         return tuple(results) if signature.count > 1 else results[0]
 
     return define(signature.name, signature.schema(writing=False), kernel, fake)
@@ -78,7 +77,7 @@ def define_gradient(operator: Any, signature: Signature, gradient: Gradient) -> 
                 return [restore(item) for item in value]
             return saved[value.saved] if isinstance(value, Outline) and value.saved is not None else value
 
-        arguments = SimpleNamespace(**{name: restore(value) for name, value in ctx.outlines.items()})
+        arguments = Arguments({name: restore(value) for name, value in ctx.outlines.items()})
         found = gradient.formula(arguments, ctx.wanted, *incoming)
         flat: list[Any] = []
         for name, kind, _ in signature.passed(writing=False):

@@ -6,15 +6,27 @@ nothing: bad input is refused when the kernel runs.
 
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from eaves._frequencies import RopeFrequencies, decode
 
-Rule = Callable[[SimpleNamespace], list[Tensor]]
+
+class Arguments:
+    """A call's arguments as attributes. torch.compile cannot trace types.SimpleNamespace."""
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        for name, value in named.items():
+            setattr(self, name, value)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+Rule = Callable[[Arguments], list[Tensor]]
 
 INTEGERS = (numbers.Integral, torch.SymInt)
 NUMBERS = (numbers.Real, torch.SymInt, torch.SymFloat)
@@ -141,7 +153,7 @@ def statistics(x: Tensor, shape: Sequence[int]) -> list[Tensor]:
     return [x.new_empty(shape, dtype=compute_type(x)) for _ in range(2)]
 
 
-def permuted_matrix(a: SimpleNamespace) -> list[Tensor]:
+def permuted_matrix(a: Arguments) -> list[Tensor]:
     shape = list(a.x.shape)
     if a.layout.startswith("bmm"):
         (down, up), factor = (0, -1 if a.layout.endswith("_row") else -2), a.sizes[0]
@@ -156,18 +168,18 @@ def permuted_matrix(a: SimpleNamespace) -> list[Tensor]:
     return [a.x.new_empty_strided(shape, stored.mT.stride())]
 
 
-def joined(a: SimpleNamespace) -> list[Tensor]:
+def joined(a: Arguments) -> list[Tensor]:
     shape = list(a.arrays[0].shape)
     shape[a.axis] = sum(piece.shape[a.axis] for piece in a.arrays)
     return [a.arrays[0].new_empty(shape)]
 
 
-def scores(a: SimpleNamespace) -> list[Tensor]:
+def scores(a: Arguments) -> list[Tensor]:
     batch = torch.broadcast_shapes(a.a.shape[:-2], a.b.shape[:-2])
     return [a.a.new_empty([*batch, a.a.shape[-2], a.b.shape[-1]])]
 
 
-def merged(a: SimpleNamespace) -> list[Tensor]:
+def merged(a: Arguments) -> list[Tensor]:
     parts = tensors_in(a.values)
     shape = parts[0].shape[1:] if isinstance(a.values, Tensor) else parts[0].shape
     dtype = parts[0].dtype
@@ -179,17 +191,17 @@ def merged(a: SimpleNamespace) -> list[Tensor]:
     ]
 
 
-def rotated(a: SimpleNamespace) -> list[Tensor]:
+def rotated(a: Arguments) -> list[Tensor]:
     """An operator cannot return None, so an empty tensor stands for an absent k."""
     return [like(a.q), a.q.new_empty(0) if a.k is None else like(a.k)]
 
 
-def tables(a: SimpleNamespace) -> list[Tensor]:
+def tables(a: Arguments) -> list[Tensor]:
     shape = [*a.positions.shape[1 if a.frequencies.sections else 0 :], a.frequencies.rotary_dim // 2]
     return [a.positions.new_empty(shape, dtype=a.dtype or torch.float32) for _ in range(2)]
 
 
-def attended(a: SimpleNamespace) -> list[Tensor]:
+def attended(a: Arguments) -> list[Tensor]:
     heads = a.q.shape[:2]
     return [a.q.new_empty([*heads, a.v_cache.shape[-1]]), a.q.new_empty(heads, dtype=compute_type(a.q))]
 
