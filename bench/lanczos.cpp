@@ -146,7 +146,7 @@ template <class T>
 void compare(cudaStream_t stream) {
   constexpr eaves::DType kType = eaves::dtype_of<T>;
   const Array matrix = example::kms_matrix(kSize, 0.99, kType, kGpu);
-  std::mt19937 engine(kSize);
+  std::mt19937 engine(1);  // NOLINT(bugprone-random-generator-seed): every run times the same work
   std::normal_distribution<T> normal;
   std::vector<T> start(kSize);
   std::ranges::generate(start, [&] { return normal(engine); });

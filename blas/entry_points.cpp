@@ -7,8 +7,6 @@
 
 #include "routines.h"
 
-// NOLINTBEGIN(readability-identifier-naming): BLAS chose the names.
-
 // The error handlers belong to the program or to the full BLAS beside it. Defining them here would replace
 // that library's own under LD_PRELOAD.
 extern "C" [[gnu::weak]] void xerbla_(const char* routine, const int* place, std::size_t routine_length);
@@ -113,5 +111,3 @@ extern "C" {
 EAVES_ENTRY_POINTS(s, float)
 EAVES_ENTRY_POINTS(d, double)
 }
-
-// NOLINTEND(readability-identifier-naming)

@@ -38,8 +38,8 @@ eaves::DType parse_type(std::string_view word) {
 int parse_count(std::string_view word) {
   constexpr int kLargest = 1 << 20;
   int count = 0;
-  const char* const end = word.data() + word.size();
-  if (std::from_chars(word.data(), end, count).ptr != end || count < 2 || count > kLargest) {
+  const char* const end = std::from_chars(word.data(), word.data() + word.size(), count).ptr;
+  if (end != word.data() + word.size() || count < 2 || count > kLargest) {
     throw std::invalid_argument("expected a count from 2 to 2^20, got " + std::string(word));
   }
   return count;

@@ -23,7 +23,6 @@ Refusals& refusals() {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming): BLAS chose the names.
 extern "C" {
 void cblas_dcopy(int n, const double* x, int incx, double* y, int incy);
 void cblas_daxpy(int n, double alpha, const double* x, int incx, double* y, int incy);
@@ -39,12 +38,10 @@ void sgemv_(const char* trans, const int* m, const int* n, const float* alpha, c
 void xerbla_(const char* routine, const int* place, std::size_t length) {
   refusals().emplace_back(std::string(routine, length), *place);
 }
-// NOLINTNEXTLINE(cert-dcl50-cpp, modernize-avoid-variadic-functions)
 void cblas_xerbla(int place, const char* routine, const char* /*format*/, ...) {
   refusals().emplace_back(routine, place);
 }
 }
-// NOLINTEND(readability-identifier-naming)
 
 namespace {
 

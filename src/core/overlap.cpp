@@ -87,7 +87,7 @@ bool remainders_fit(std::span<const Term> terms, int64_t reach, int64_t target) 
 }
 
 /// Whether the terms can sum to the target, trying each useful value of the largest.
-Overlap search(std::span<const Term> terms, int64_t target, int& steps_left) {  // NOLINT(misc-no-recursion)
+Overlap search(std::span<const Term> terms, int64_t target, int& steps_left) {
   const int64_t reach = reach_of(terms);
   if (target < 0 || target > reach) return Overlap::none;
   if (target == 0) return Overlap::certain;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <random>
 #include <set>
 #include <string>
@@ -20,9 +21,8 @@ using std::int64_t;
 
 /// The address of every byte of every element, in the order of the indices.
 std::vector<const std::byte*> bytes_of(const View& view) {
-  std::vector<const std::byte*> bytes;
-  for (int byte = 0; byte < size_of(view.dtype()); ++byte)
-    bytes.push_back(static_cast<const std::byte*>(view.data()) + byte);
+  std::vector<const std::byte*> bytes(size_of(view.dtype()));
+  std::iota(bytes.begin(), bytes.end(), static_cast<const std::byte*>(view.data()));
   for (int axis = 0; axis < view.rank(); ++axis) {
     std::vector<const std::byte*> more;
     for (int64_t i = 0; i < view.shape()[axis]; ++i) {
