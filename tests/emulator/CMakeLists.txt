@@ -5,7 +5,7 @@ list(FILTER kernels EXCLUDE REGEX "/runtime\\.cu$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
 # This folder comes first, so that its cuda/device/intrinsics.cuh hides the real one.
-add_library(eaves_emulator OBJECT fiber.cpp runtime.cpp threads.cpp)
+add_library(eaves_emulator OBJECT fiber.cpp matrices.cpp runtime.cpp threads.cpp)
 target_include_directories(eaves_emulator BEFORE PUBLIC .)
 target_link_libraries(eaves_emulator PUBLIC eaves_internal)
 
@@ -15,7 +15,7 @@ target_link_libraries(eaves_emulated_kernels PRIVATE eaves_emulator)
 target_compile_options(eaves_emulated_kernels PRIVATE -Og -g1 -fno-strict-aliasing -Wno-unknown-pragmas
                                                       -Wno-uninitialized)
 
-add_executable(eaves_emulated_tests targets.cpp $<TARGET_OBJECTS:eaves_ops> $<TARGET_OBJECTS:eaves_cpu>)
+add_executable(eaves_emulated_tests emulator_test.cpp targets.cpp $<TARGET_OBJECTS:eaves_ops> $<TARGET_OBJECTS:eaves_cpu>)
 target_link_libraries(eaves_emulated_tests PRIVATE eaves_test_bodies eaves_emulated_kernels eaves_emulator
                                                    OpenMP::OpenMP_CXX)
 set_target_properties(eaves_emulated_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -1,0 +1,23 @@
+#pragma once
+
+// The warp-wide matrix instructions, apart from the kernels so that they are optimised and not sanitized.
+
+#include <array>
+#include <cstdint>
+
+#include "eaves/dtype.h"
+
+namespace eaves::emulator {
+
+struct alignas(16) MatrixRow {
+  std::uint16_t elements[8];
+};
+
+/// mma.m16n8k16, for f16 or bf16.
+void multiply_add(DType type, std::array<float, 4>& c, const std::array<std::uint32_t, 4>& a,
+                  const std::array<std::uint32_t, 2>& b);
+
+/// ldmatrix.x4, given this lane's row.
+std::array<std::uint32_t, 4> spread_matrices(MatrixRow row, bool transpose);
+
+}  // namespace eaves::emulator
