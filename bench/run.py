@@ -17,7 +17,7 @@ import torch
 import eaves
 import report
 from timing import copy_bandwidth, default_device, keep_freed_memory, machine, seconds
-from workload import Call, Inputs, Workload, computes_the_formula, fault, size
+from workload import Call, Inputs, Workload, fault, peer_fault, size
 from workloads import SWEPT, listed
 
 ROTATED_BYTES = 300e6  # several times any cache
@@ -38,8 +38,8 @@ def peers_of(work: Workload, wanted: set[str], device: str) -> Iterator[tuple[st
         kind = name.split("-")[0]
         if kind not in wanted or (kind == "compiled" and not work.compiles):
             continue
-        if kind in ("cublas", "liger") and not computes_the_formula(call, work, device):
-            print(f"{work.name}: {name} gives another result, and is left out")
+        if kind in ("cublas", "liger") and (problem := peer_fault(call, work, device)):
+            print(f"{work.name}: {name} is left out: {problem}")
             continue
         yield name, torch.compile(call, dynamic=False) if kind == "compiled" else call
 

@@ -106,9 +106,13 @@ def fault(work: Workload, device: str) -> str | None:
     return None
 
 
-def computes_the_formula(peer: Call, work: Workload, device: str) -> bool:
+def peer_fault(peer: Call, work: Workload, device: str) -> str | None:
     """A loose check that a peer is called rightly, since it may round more than eaves does."""
     inputs = work.make(device)
     expected = parts(work.formula(*(x.clone() for x in inputs)))
-    pairs = zip(parts(peer(*inputs)), expected, strict=True)
-    return all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
+    try:
+        pairs = zip(parts(peer(*inputs)), expected, strict=True)
+    except (RuntimeError, ImportError) as error:
+        return str(error)
+    right = all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
+    return None if right else "wrong values"

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -67,6 +66,7 @@ def test_opcheck(case):
         if "out" not in form:
             for x in arrays_in([form[name] for name in case.differentiable.split()]):
                 x.requires_grad_()
+            assert any(x.requires_grad for x in arrays_in(args)) == bool(case.differentiable)
         if any(x.element_size() == 1 and x.is_floating_point() for x in arrays_in(form)) or "fp8" in case.name:
             checks = checks[1:3]  # the others compare values with operations that PyTorch lacks for fp8
         assert set(torch.library.opcheck(operator, args, test_utils=checks).values()) == {"SUCCESS"}
@@ -77,12 +77,11 @@ def test_one_graph_serves_every_size():
         peak, total = eaves.softmax_partials(eaves.rms_norm(x, weight), 4)
         return eaves.column_sum(eaves.concat([peak, total], 1))
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
-    for shape in [(3, 10), (7, 21)]:
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape, stance in [((3, 10), "default"), ((7, 21), "fail_on_recompile")]:
         x, weight = torch.randn(shape), torch.randn(shape[1])
-        assert same_bits(compiled(x, weight), block(x, weight))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert same_bits(compiled(x, weight), block(x, weight))
 
 
 def rotate_packed(qkv, positions):
