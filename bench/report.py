@@ -107,9 +107,9 @@ def draw_sweep(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for name, points in results["sweep"].items():
         axes.loglog(*zip(*points, strict=True), marker=".", linewidth=1.2, label=name)
-    axes.autoscale(False)
-    ends = axes.get_xlim()
+    ends, times = axes.get_xlim(), axes.get_ylim()
     axes.plot(ends, [end / results["roof"] for end in ends], "--", color=ROOF, label="at the copy's bandwidth")
+    axes.set(xlim=ends, ylim=times)
     axes.set(xlabel="Bytes moved, in bf16", ylabel="Time of one call", title=f"eaves on {results['machine']}")
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.yaxis.set_major_formatter(EngFormatter("s"))
