@@ -10,22 +10,23 @@ namespace {
 using enum DType;
 
 TEST(RmsNorm, MatchesTheReference) {
-  for_cases(300, [](Case& c) {
+  for_cases(350, [](Case& c) {
     const DType type = c.pick(kFloats);
     const DType compute = compute_type(type);
-    const Shape shape = c.chance(0.2) ? Shape{c.integer(1, 3), c.extent_near(c.budget())} : c.shape(c.rank(1));
+    const Shape shape =
+        c.chance(0.4) ? Shape{c.integer(1, 3), c.extent_near(c.budget() / 2)} : c.shape(c.rank(1));
     const int64_t columns = shape.back();
     const bool in_place = c.chance(0.25);
     const Array x = in_place ? c.in_out("x and out", type, shape) : c.input("x", type, shape);
     const Array out = in_place ? x : c.output("out", type, shape);
-    const Array weight = c.input("weight", c.pick({type, type, compute}), {columns});
+    const Array weight = c.input("weight", c.pick({type, compute}), {columns});
     const double eps = c.note("eps", c.pick({1e-6, 1e-5, 0.5}));
     c.fill_normal(x, c.pick({1.0, 1e-3, 500.0}));
     if (x.size() > 0 && c.chance(0.2)) c.some_line(x, -1).fill(c.pick({0.0, kNan}));
     Values inputs = x.values();
     std::optional<Array> residual;
     if (c.chance(0.5)) {
-      residual = c.in_out("residual", c.pick({type, type, compute}), shape);
+      residual = c.in_out("residual", c.pick({type, compute}), shape);
       const Values before = residual->values();
       for (std::size_t i = 0; i < inputs.size(); ++i)
         inputs[i] = rounded(residual->type(), inputs[i] + before[i]);
@@ -205,7 +206,7 @@ TEST(DecodeAttention, MatchesTheReference) {
   for_cases(300, [](Case& c) {
     const DType type = c.pick({f16, bf16, bf16, f32, f64});
     const auto draw_features = [&] {
-      return c.chance(0.75) ? c.pick({32, 64, 64, 80, 96, 128, 128, 256}) : c.extent(600);
+      return c.chance(0.75) ? c.pick({32, 64, 64, 80, 96, 128, 128, 192, 256}) : c.extent(600);
     };
     const int64_t features = draw_features();
     const int64_t v_features = c.chance(0.8) ? features : draw_features();

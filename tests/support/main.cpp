@@ -2,6 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include <cstdlib>
 #include <exception>
 #include <iostream>
@@ -27,6 +31,11 @@ int run_on(std::string_view name) {
   if (const char* effort = std::getenv("EAVES_TEST_EFFORT")) made->traits.effort *= std::stod(effort);
   if (const char* elements = std::getenv("EAVES_TEST_ELEMENTS"))
     made->traits.max_elements = std::stoll(elements);
+#ifdef __GLIBC__
+  // Otherwise much of the time goes to page faults in the references' vectors.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
   print_case_on_crash();
   return RUN_ALL_TESTS();
 }
