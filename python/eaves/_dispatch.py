@@ -15,7 +15,11 @@ DType: TypeAlias = Any
 def run(name: str, *arguments: Any) -> Any:
     """Runs an operation on all of its arguments, in the order of its Python signature."""
     torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
+    try:
+        compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # an old PyTorch, whose tensors are refused below, or one still being imported
+        compiling = False
+    if not compiling:
         result = operations[name](arguments, True)
         if result is not NotImplemented:
             return result

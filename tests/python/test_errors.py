@@ -1,5 +1,8 @@
 """Bad input gets an error that names the operation and the argument, and nothing is written."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -109,6 +112,17 @@ def test_libraries_do_not_mix():
         eaves.add(torch.ones(2), np.ones(2, np.float32))
     with pytest.raises(TypeError, match="add: b must be a PyTorch tensor"):
         eaves.add(torch.ones(2, requires_grad=True), np.ones(2, np.float32))
+
+
+def test_an_old_pytorch_is_named_and_leaves_numpy_working():
+    script = """if True:
+        import sys, types, eaves, numpy
+        torch = sys.modules["torch"] = types.SimpleNamespace(Tensor=type("Tensor", (), {}), __version__="2.2.0")
+        print(eaves.nrm2(numpy.array([3.0, 4.0])))
+        eaves.nrm2(torch.Tensor())"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.strip() == "5.0"
+    assert "TypeError: eaves needs PyTorch 2.10 or later, got 2.2.0" in done.stderr
 
 
 @pytest.mark.gpu

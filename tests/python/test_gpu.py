@@ -70,8 +70,8 @@ def test_scalars_and_slots_are_read_at_replay():
 
 def test_work_follows_the_current_stream():
     x, new = GPU.array([0, 0]), GPU.array([0, 1])
-    eaves.softmax(x)  # loading a kernel waits for the whole device
     with torch.cuda.stream(torch.cuda.Stream()):
+        eaves.softmax(x)  # loading a kernel, or growing the allocator's pool, may wait for the device
         torch.cuda.synchronize()
         torch.cuda._sleep(DELAY_CYCLES)
         x.copy_(new)
@@ -114,7 +114,7 @@ def test_two_streams_share_no_scratch():
 
 
 SCRATCH = {
-    "permute": (0, lambda x: eaves.permute(x.view(8191 + 1, -1), (1, 0))),
+    "permute": (0, lambda x: eaves.permute(x.view(8192, -1), (1, 0))),
     "concat": (0, lambda x: eaves.concat(x.view(-1, 64).split([3, 61], 1), 1)),
     "copy": (0, lambda x: eaves.copy(x, dtype="float8_e4m3fn")),
     "column_sum/wide": (0.02, lambda x: eaves.column_sum(x.view(-1, 65536))),
