@@ -72,6 +72,6 @@ $(VENV)/.tools:
 
 # pip installs an extra only along with its package, so it gets one with nothing compiled.
 $(VENV)/.test $(VENV)/.bench $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.tools
-	$(BIN)/pip install --quiet --config-settings wheel.cmake=false '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --config-settings wheel.cmake=false '.[$*]'
 	$(BIN)/pip uninstall --quiet --yes eaves
 	touch $@

@@ -42,7 +42,7 @@ Fiber::Fiber(void (*entry)()) : entry_(entry), stack_bytes_(kStackBytes) {
   if (memory == MAP_FAILED) throw std::bad_alloc();
   mprotect(memory, kPageBytes, PROT_NONE);
   stack_ = memory;
-  void** return_address = static_cast<void**>(memory) + kStackBytes / sizeof(void*) - 2;
+  void** return_address = reinterpret_cast<void**>(static_cast<std::byte*>(memory) + kStackBytes) - 2;
   *return_address = reinterpret_cast<void*>(&start);
   resume_at_ = static_cast<void*>(return_address - kSavedRegisters);
 }
