@@ -82,6 +82,8 @@ std::optional<View> Call::optional_input(const char* name, Argument value) {
 
 nb::handle Call::items(const char* name, std::string_view expected, Argument value) {
   if (PyTuple_Check(value.ptr())) return value;
+  // A guarded call may be made again, and an iterator would be spent by then.
+  if (PyIter_Check(value.ptr()) != 0) bad_type(name, expected, value);
   // A copy, because another thread may change a list while the GIL is released.
   PyObject* tuple = PySequence_Tuple(value.ptr());
   if (tuple == nullptr) {

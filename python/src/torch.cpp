@@ -101,7 +101,8 @@ class Torch final : public Library {
   }
 
   bool is_intercepted() override {
-    return PyLong_AsLong(own(PyObject_CallNoArgs(dispatch_modes_.ptr())).ptr()) > 0 ||
+    return is_true(own(PyObject_CallNoArgs(is_jit_tracing_.ptr()))) ||
+           PyLong_AsLong(own(PyObject_CallNoArgs(dispatch_modes_.ptr())).ptr()) > 0 ||
            PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.ptr(), current_level_.ptr())).ptr()) >= 0;
   }
 
@@ -142,6 +143,7 @@ class Torch final : public Library {
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object increment_version_ = torch_.attr("_C").attr("_increment_version");
   nb::object dispatch_modes_ = torch_.attr("_C").attr("_len_torch_dispatch_stack");
+  nb::object is_jit_tracing_ = torch_.attr("_C").attr("_is_tracing");
   nb::object forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
   nb::object current_level_ = interned("_current_level");
   nb::object requires_grad_ = interned("requires_grad");

@@ -1,5 +1,6 @@
 """Gradients flow where they are promised, and are never dropped elsewhere."""
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -81,6 +82,14 @@ def test_the_norm_of_zero_has_a_zero_gradient():
     x = torch.zeros(3, requires_grad=True)
     eaves.nrm2(x).backward()
     assert_close(x.grad, [0, 0, 0])
+
+
+def test_arguments_are_read_as_in_a_plain_call():
+    x = torch.ones(2, 3, requires_grad=True)
+    assert eaves.permute(x, range(1, -1, -1)).shape == (3, 2)
+    with pytest.raises(TypeError, match="arrays must be a sequence"):
+        eaves.concat(x for _ in range(2))
+    assert eaves.softmax(x, np.int64(1), scale=np.float32(2), causal=np.True_)[0, 2] == 0
 
 
 def test_second_derivatives():

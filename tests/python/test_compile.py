@@ -139,6 +139,8 @@ def test_tensors_with_no_memory():
     assert eaves.permute(fake, (1, 0)).shape == (3, 2)
 
 
-def test_tracing_real_tensors_records_the_call():
-    graph = make_fx(lambda x: eaves.add(x, x))(torch.ones(2))
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["make_fx", "jit"])
+def test_tracing_real_tensors_records_the_call(trace):
+    graph = trace(lambda x: eaves.add(x, x), torch.ones(2))
     assert_close(graph(torch.full((2,), 3.0)), [6, 6])

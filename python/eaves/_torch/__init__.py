@@ -7,11 +7,11 @@ operator `NAME` and a writing operator `NAME_out` for each operation; one with n
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from eaves._torch.gradients import GRADIENTS
+from eaves._native import operations
+from eaves._torch.autograd import recorded, wanted_gradients
 from eaves._torch.operators import FUNCTIONAL, WRITING
-from eaves._torch.signatures import SIGNATURES, Arguments, Signature, tensors_in
+from eaves._torch.signatures import SIGNATURES, Arguments
 
 
 def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
@@ -20,7 +20,12 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     named = signature.checked(arguments)
     outs = signature.outs(arguments)
     writes = any(out is not None for out in outs) or any(named[p] is not None for p in signature.written)
-    refuse_lost_gradients(signature, named, outs, writes)
+    wanted = wanted_gradients(name, named | {"out": outs} if writes else named, writes)
+    if wanted and not torch.compiler.is_dynamo_compiling():
+        with torch.no_grad():
+            result = operations[name](arguments, True)
+        if result is not NotImplemented:  # plain tensors need autograd, but not the dispatcher
+            return recorded(name, named, wanted, result)
     if writes:
         if any(out is None for out in outs):
             fresh = signature.results(Arguments(named))
@@ -34,18 +39,3 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     if signature.count == 1:
         return outs[0]
     return outs[0], None if "k" in named and named["k"] is None else outs[1]
-
-
-def refuse_lost_gradients(signature: Signature, named: dict[str, Any], outs: list[Any], writes: bool) -> None:
-    name = signature.name
-    flowing = GRADIENTS[name].keeps if name in GRADIENTS and not writes else {}
-    for argument, value in [*named.items(), ("out", outs)]:
-        for tensor in tensors_in(value):
-            if tensor.requires_grad and torch.is_grad_enabled() and argument not in flowing:
-                where = "a call that writes in place" if writes else "this argument"
-                raise RuntimeError(
-                    f"{name}: {argument} must be a tensor that needs no gradient, since none flows through "
-                    f"{where}, got one that does; detach it or use torch.no_grad()"
-                )
-            if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-                raise RuntimeError(f"{name}: {argument}: forward-mode gradients are not supported")

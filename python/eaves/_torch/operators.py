@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from eaves._native import operations
-from eaves._torch.gradients import GRADIENTS, Gradient, Outline
-from eaves._torch.signatures import KINDS, SIGNATURES, Arguments, Signature, tensors_in
+from eaves._torch.autograd import recorded, wanted_gradients
+from eaves._torch.signatures import SIGNATURES, Arguments, Signature
 
 LIBRARY = torch.library.Library("eaves", "DEF")
 FUNCTIONAL: dict[str, Any] = {}
@@ -32,7 +31,16 @@ def define_functional(signature: Signature) -> Any:
         results = signature.results(Arguments(signature.unflatten(iter(flat), writing=False)))
         return tuple(results) if signature.count > 1 else results[0]
 
-    return define(signature.name, signature.schema(writing=False), kernel, fake)
+    def with_autograd(*flat: Any) -> Any:
+        named = signature.unflatten(iter(flat), writing=False)
+        wanted = wanted_gradients(signature.name, named, writes=False)
+        with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+            result = operator(*flat)
+        return recorded(signature.name, named, wanted, result) if wanted else result
+
+    operator = define(signature.name, signature.schema(writing=False), kernel, fake)
+    LIBRARY.impl(signature.name, with_autograd, "Autograd")
+    return operator
 
 
 def define_writing(signature: Signature) -> Any:
@@ -50,56 +58,12 @@ def define_writing(signature: Signature) -> Any:
     return define(name, signature.schema(writing=True), kernel, lambda *_: None)
 
 
-def define_gradient(operator: Any, signature: Signature, gradient: Gradient) -> None:
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        named = signature.unflatten(iter(inputs), writing=False)
-        ctx.wanted = {name for name in gradient.keeps if any(t.requires_grad for t in tensors_in(named[name]))}
-        kept = {name for wanted in ctx.wanted for name in gradient.keeps[wanted]}
-        saved: list[Tensor] = []
-
-        def outline(value: Any, keep: bool) -> Any:
-            if isinstance(value, list):
-                return [outline(item, keep) for item in value]
-            if not isinstance(value, Tensor):
-                return value
-            saved.extend([value] * keep)
-            return Outline(value.shape, value.dtype, len(saved) - 1 if keep else None)
-
-        named["result"] = list(output) if signature.count > 1 else output
-        ctx.outlines = {name: outline(value, name in kept) for name, value in named.items()}
-        ctx.save_for_backward(*saved)
-
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-
-        def restore(value: Any) -> Any:
-            if isinstance(value, list):
-                return [restore(item) for item in value]
-            return saved[value.saved] if isinstance(value, Outline) and value.saved is not None else value
-
-        arguments = Arguments({name: restore(value) for name, value in ctx.outlines.items()})
-        found = gradient.formula(arguments, ctx.wanted, *incoming)
-        flat: list[Any] = []
-        for name, kind, _ in signature.passed(writing=False):
-            value, given = found[name] if name in ctx.wanted else None, ctx.outlines[name]
-            if kind == "arrays" and not isinstance(given, list):
-                value = [value]
-            elif kind == "arrays":
-                value = [None] * len(given) if value is None else list(value)
-            flat += [value] + [None] * (len(KINDS[kind][2]) - 1)
-        return tuple(flat)
-
-    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=LIBRARY)
-
-
 def register(signature: Signature) -> None:
     name = signature.name
     if not any(kind == "written" and not optional for _, kind, optional in signature.parameters):
         FUNCTIONAL[name] = define_functional(signature)
     if signature.takes_out or signature.written:
         WRITING[name] = define_writing(signature)
-    if name in GRADIENTS:
-        define_gradient(FUNCTIONAL[name], signature, GRADIENTS[name])
 
 
 for declared in SIGNATURES.values():

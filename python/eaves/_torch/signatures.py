@@ -5,7 +5,7 @@ nothing: bad input is refused when the kernel runs.
 """
 
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +39,7 @@ KINDS: dict[str, tuple[tuple[type, ...], str, tuple[str, ...]]] = {
     "scalar": ((Tensor, *NUMBERS), "a number or a tensor", ("Tensor? {name}", "float? {name}_number")),
     "float": (NUMBERS, "a number", ("float{optional} {name}",)),
     "int": (INTEGERS, "an integer", ("int{optional} {name}",)),
-    "ints": ((list, tuple, *INTEGERS), "a list or tuple of integers", ("int[] {name}",)),
+    "ints": ((list, tuple), "a sequence of integers", ("int[] {name}",)),
     "bool": (INTEGERS, "True or False", ("bool {name}",)),
     "str": ((str,), "a string", ("str {name}",)),
     "dtype": ((torch.dtype,), "a type of a PyTorch tensor, or its name", ("ScalarType? {name}",)),
@@ -72,12 +72,16 @@ class Signature:
         for (name, kind, optional), value in zip(self.parameters, arguments, strict=False):
             if kind == "dtype" and isinstance(value, str):
                 value = getattr(torch, value, value)
+            elif kind in ("ints", "arrays") and not isinstance(value, (list, tuple, Tensor)):
+                value = list(value) if isinstance(value, Collection) else [value]
+            elif kind == "bool" and type(value).__module__ == "numpy":
+                value = bool(value)
             types, expected, _ = KINDS[kind]
             if not (optional and value is None) and not isinstance(value, types):
                 raise self.refusal(name, expected, value)
             if kind == "arrays" and isinstance(value, (list, tuple)) and len(tensors_in(value)) != len(value):
                 raise self.refusal(name, "only PyTorch tensors", value)
-            named[name] = [value] if kind == "ints" and isinstance(value, INTEGERS) else value
+            named[name] = value
         return named
 
     def outs(self, arguments: tuple[Any, ...]) -> list[Any]:
