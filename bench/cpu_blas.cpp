@@ -43,7 +43,7 @@ constexpr const char* kPrefix = sizeof(T) == sizeof(float) ? "s" : "d";
 
 /// One call on n elements, whose result is in y. A matrix is square.
 template <class T>
-std::function<void()> bind(void* library, const std::string& routine, int n, const T* x, T* y) {
+std::function<void()> call_of(void* library, const std::string& routine, int n, const T* x, T* y) {
   const std::string name = std::string("cblas_") + kPrefix<T> + routine.substr(0, 4);
   if (routine == "dot") {
     return [=, dot = find<T(int, const T*, int, const T*, int)>(library, name)] { y[n] = dot(n, x, 1, y, 1); };
@@ -88,7 +88,7 @@ void check(const std::array<void*, 2>& libraries, const std::string& routine, co
   for (std::size_t i = 0; i < results.size(); ++i) {
     results[i].resize(kCount + 1);
     fill(results[i].data(), kCount);
-    bind(libraries[i], routine, kCount, x, results[i].data())();
+    call_of(libraries[i], routine, kCount, x, results[i].data())();
   }
   if (!std::ranges::equal(results[0], results[1],
                           [](T a, T b) { return std::abs(a - b) <= 1e-5 * std::abs(b); })) {
@@ -106,12 +106,13 @@ void compare(const std::array<void*, 2>& libraries, const std::string& only) {
     if (!routine.starts_with(only)) continue;
     check(libraries, routine, x.data());
     std::array<std::array<double, kSizes.size()>, 2> best{};
-    for (std::size_t turn = 0; turn < 4; ++turn) {
+    for (std::size_t turn = 0; turn < 12; ++turn) {
       // The other library's threads spin for a while after its last call.
-      std::this_thread::sleep_for(std::chrono::milliseconds(150));
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
       for (std::size_t size = 0; size < kSizes.size(); ++size) {
+        if (turn >= 4 && kSizes[size] > 1'000'000) continue;
         const double seconds = seconds_per_call(
-            bind(libraries[turn % 2], routine, kSizes[size], x.data(), y.data()), kSizes[size]);
+            call_of(libraries[turn % 2], routine, kSizes[size], x.data(), y.data()), kSizes[size]);
         best[turn % 2][size] = turn < 2 ? seconds : std::min(seconds, best[turn % 2][size]);
       }
     }

@@ -4,8 +4,9 @@
 
 namespace eaves::cpu {
 
-/// Below this much traffic, waking the other threads costs more than they save (Skylake-SP, libgomp).
-inline constexpr std::int64_t kParallelBytes = std::int64_t{192} << 10;
+/// Waking the other threads takes about 4 microseconds (Skylake-SP, libgomp): as long as they save on
+/// this much traffic from L2.
+inline constexpr std::int64_t kParallelBytes = std::int64_t{384} << 10;
 
 using RangeFunction = void (*)(const void* body, std::int64_t begin, std::int64_t end);
 

@@ -11,7 +11,13 @@
 
 namespace eaves::cpu {
 
-constexpr int64_t divide_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
+/// For operands that are not negative. A 64-bit division takes up to 90 cycles on Skylake, which shows in
+/// small calls.
+constexpr int64_t divide(int64_t count, int64_t step) {
+  if (((count | step) >> 32) != 0) return count / step;
+  return static_cast<std::uint32_t>(count) / static_cast<std::uint32_t>(step);
+}
+constexpr int64_t divide_up(int64_t count, int64_t step) { return divide(count + step - 1, step); }
 constexpr int64_t round_up(int64_t count, int64_t step) { return divide_up(count, step) * step; }
 
 template <class T>
@@ -46,8 +52,9 @@ class Cursor {
     for (int axis = axes.rank - 1; axis >= 0; --axis) {
       index_[axis] = 0;
       if (position == 0) continue;
-      move(axis, position % axes.size[axis]);
-      position /= axes.size[axis];
+      const int64_t outer = divide(position, axes.size[axis]);
+      move(axis, position - outer * axes.size[axis]);
+      position = outer;
     }
   }
 

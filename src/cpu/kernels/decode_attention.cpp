@@ -13,8 +13,10 @@ HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
-/// Tokens whose keys, and then values, are widened together.
+/// Tokens whose keys, and then values, are read together.
 constexpr int64_t kBlockTokens = 32;
+/// dot_rows writes a little past its last row.
+constexpr int64_t kScorePitch = kBlockTokens + 16;
 /// Segments are this long at least, and no more numerous than any machine needs for balance.
 constexpr int64_t kLeastSegment = 4 * kBlockTokens;
 constexpr int64_t kEnoughTasks = 64;
@@ -73,7 +75,9 @@ class Attender {
         scale_(static_cast<C>(problem.scale) * value_of<C>(problem.k.scale)),
         q_(problem.query_heads * q_pitch_),
         widened_(kBlockTokens * std::max(q_pitch_, State<C>::pitch_of(problem))),
-        scores_(problem.query_heads * kBlockTokens) {}
+        scores_(problem.query_heads * kScorePitch) {
+    fill<C>(scores_.data(), problem.query_heads * kScorePitch, 0);
+  }
 
   void attend(Segment segment, const State<C>& state) {
     fill<C>(state.peaks, State<C>::size(problem_), 0);
@@ -90,40 +94,42 @@ class Attender {
   }
 
  private:
-  /// Widens one head of a block of tokens, page by page.
-  Input read(const DecodeAttentionProblem::Cache& cache, Segment block, int64_t head, int64_t pitch) {
-    for (int64_t token = block.begin; token < block.end;) {
+  /// Calls body(rows, stride, extent, first token in the block, first query head) for each head of each
+  /// page of a block.
+  template <class Body>
+  void for_each_piece(const DecodeAttentionProblem::Cache& cache, Segment block, const Body& body) {
+    const bool in_place = cache.strides.feature == 1 && compute_type(cache.array.type) == dtype_of<C>;
+    for (int64_t token = block.begin; token < block.end && cache.features > 0;) {
       const int64_t offset = token % problem_.page_size;
-      const int64_t count = std::min(block.end - token, problem_.page_size - offset);
+      const Extent extent{std::min(block.end - token, problem_.page_size - offset), cache.features};
       const int64_t entry = block.sequence * problem_.page_table_stride[0] +
                             token / problem_.page_size * problem_.page_table_stride[1];
       const int64_t page =
           problem_.page_table.data != nullptr ? index_at(problem_.page_table, entry) : block.sequence;
-      widen(advance(cache.array,
-                    page * cache.strides.batch + offset * cache.strides.token + head * cache.strides.head),
-            {cache.strides.token, cache.strides.feature}, {count, cache.features},
-            widened_.data() + (token - block.begin) * pitch, pitch);
-      token += count;
+      for (int64_t head = 0; head < problem_.cache_heads; ++head) {
+        Input rows = advance(
+            cache.array, page * cache.strides.batch + offset * cache.strides.token + head * cache.strides.head);
+        if (!in_place) {
+          widen(rows, {cache.strides.token, cache.strides.feature}, extent, widened_.data(), cache.features);
+          rows = {widened_.data(), dtype_of<C>};
+        }
+        body(rows, in_place ? cache.strides.token : cache.features, extent, token - block.begin, head * group_);
+      }
+      token += extent.rows;
     }
-    return {widened_.data(), dtype_of<C>};
   }
 
   void score(Segment block) {
-    if (problem_.k.features == 0) {
-      fill<C>(scores_.data(), problem_.query_heads * kBlockTokens, 0);
-      return;
-    }
-    for (int64_t cache_head = 0; cache_head < problem_.cache_heads; ++cache_head) {
-      const Input keys = read(problem_.k, block, cache_head, q_pitch_);
-      for (int64_t head = cache_head * group_; head < (cache_head + 1) * group_; ++head) {
-        dot_rows(keys, q_pitch_, {block.end - block.begin, problem_.k.features}, q_.data() + head * q_pitch_,
-                 scores_.data() + head * kBlockTokens);
-      }
-    }
+    if (problem_.k.features == 0) fill<C>(scores_.data(), problem_.query_heads * kScorePitch, 0);
+    for_each_piece(problem_.k, block,
+                   [&](Input keys, int64_t stride, Extent extent, int64_t token, int64_t head) {
+                     dot_rows(keys, stride, extent, q_.data() + head * q_pitch_,
+                              scores_.data() + head * kScorePitch + token, {group_, q_pitch_, kScorePitch});
+                   });
   }
 
   void exponentiate(int64_t head, int64_t tokens, const State<C>& state) {
-    C* scores = scores_.data() + head * kBlockTokens;
+    C* scores = scores_.data() + head * kScorePitch;
     Vec<C> peak = splat(-kInfinity<C>);
     for (int64_t i = 0; i < tokens; i += kLanes<C>) {
       const auto real = hn::FirstN(Tag<C>(), static_cast<std::size_t>(tokens - i));
@@ -143,14 +149,11 @@ class Attender {
   }
 
   void accumulate(Segment block, const State<C>& state) {
-    if (problem_.v.features == 0) return;
-    for (int64_t cache_head = 0; cache_head < problem_.cache_heads; ++cache_head) {
-      const Input values = read(problem_.v, block, cache_head, state.pitch);
-      for (int64_t head = cache_head * group_; head < (cache_head + 1) * group_; ++head) {
-        add_rows(values, state.pitch, {block.end - block.begin, problem_.v.features},
-                 scores_.data() + head * kBlockTokens, state.sums + head * state.pitch);
-      }
-    }
+    for_each_piece(problem_.v, block,
+                   [&](Input values, int64_t stride, Extent extent, int64_t token, int64_t head) {
+                     add_rows(values, stride, extent, scores_.data() + head * kScorePitch + token,
+                              state.sums + head * state.pitch, {group_, kScorePitch, state.pitch});
+                   });
   }
 
   const DecodeAttentionProblem& problem_;

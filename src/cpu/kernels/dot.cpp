@@ -27,7 +27,9 @@ HWY_NOINLINE HWY_FLATTEN double sum_products(const void* x_data, const void* y_d
     sum = hn::MulAdd(value, Squares ? value : load<C>(y + i, lanes), sum);
   };
   Vec<C> sums[kWays] = {splat<C>(0), splat<C>(0), splat<C>(0), splat<C>(0)};
-  int64_t i = 0;
+  // Loads across two cache lines cost double.
+  int64_t i = std::min(count, lanes_to_boundary<C>(x));
+  if (i > 0) add_product(sums[kWays - 1], 0, Part{static_cast<std::size_t>(i)});
   for (; i + kWays * kLanes<C> <= count; i += kWays * kLanes<C>) {
     if (prefetches) {
       HWY_UNROLL(4)
@@ -136,6 +138,10 @@ void run(const DotProblem& problem) {
   const auto kernel = kernel_for<false>(problem.type);
   const int64_t width = size_of(problem.type);
   const bool prefetches = problem.count * width > kCachedBytes;
+  if (problem.count <= kBlock && problem.x_stride == 1 && problem.y_stride == 1) {
+    store_result(kernel(problem.x, problem.y, problem.count, prefetches), problem.type, problem.out);
+    return;
+  }
   const auto sum = sum_segments<double>(problem.count, 2 * width, [&](int64_t first, int64_t end) {
     const Blocks x({problem.x, problem.type}, problem.x_stride);
     const Blocks y({problem.y, problem.type}, problem.y_stride);

@@ -50,6 +50,15 @@ HWY_API Vec<C> power_of_two(Vec<C> rounded) {
   return hn::BitCast(Tag<C>(), hn::Add(exponent, hn::BitCast(du, splat<C>(1))));
 }
 
+/// Each power's coefficient, highest first.
+template <class V, class C, std::size_t Terms>
+HWY_API V polynomial(V x, const std::array<C, Terms>& coefficients) {
+  V sum = splat(coefficients[0]);
+  HWY_UNROLL(16)
+  for (std::size_t i = 1; i < Terms; ++i) sum = hn::MulAdd(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
 }  // namespace detail
 
 /// Right for NaN, both infinities and subnormal results, which Highway's Exp is not.
@@ -66,21 +75,29 @@ HWY_API V exp(V x) {
 #endif
   const V n = hn::Sub(hn::MulAdd(x, splat(std::numbers::log2e_v<C>), rounder), rounder);
   const V r = hn::NegMulAdd(n, splat(Traits::kLn2Low), hn::NegMulAdd(n, splat(Traits::kLn2High), x));
-  V series = splat(Traits::kSeries[0]);
-  constexpr std::size_t kTerms = Traits::kSeries.size();
-  HWY_UNROLL(16)
-  for (std::size_t i = 1; i < kTerms; ++i) series = hn::MulAdd(series, r, splat(Traits::kSeries[i]));
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  return hn::IfThenZeroElse(vanishes, hn::MulByFloorPow2(series, n));
-#else
+  const V series = detail::polynomial(r, Traits::kSeries);
   // 2^n itself may not be a normal number, but each half of it is.
   const V half = hn::MulAdd(n, splat<C>(0.5), rounder);
   const V rest = hn::Add(hn::Sub(n, hn::Sub(half, rounder)), rounder);
   const V scaled = hn::Mul(series, detail::power_of_two<C>(half));
   return hn::Mul(hn::IfThenZeroElse(vanishes, scaled),
                  hn::IfThenZeroElse(vanishes, detail::power_of_two<C>(rest)));
-#endif
 }
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+/// AVX-512 splits a power of two into its fraction and its whole part, special values included. Rounding
+/// that power costs as much accuracy as rounding x itself would.
+HWY_API Vec<float> exp(Vec<float> x) {
+  // Minimax for 2^f on [0, 1], with a relative error of 8.3e-8.
+  static constexpr std::array kSeries = {0x1.e97502p-10F, 0x1.277852p-7F, 0x1.c91ce6p-5F,
+                                         0x1.ebdb56p-3F,  0x1.62e4bap-1F, 1.0F};
+  const Vec<float> power = hn::Mul(x, splat(std::numbers::log2e_v<float>));
+  const Vec<float> fraction{_mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  // Lanes that underflow are masked, as each would take a slow microcode path.
+  const __mmask16 counts = _mm512_cmp_ps_mask(x.raw, splat(detail::ExpTraits<float>::kLeast).raw, _CMP_NLT_UQ);
+  return Vec<float>{_mm512_maskz_scalef_ps(counts, detail::polynomial(fraction, kSeries).raw, power.raw)};
+}
+#endif
 
 template <class V>
 HWY_API V max_or_nan(V a, V b) {

@@ -68,6 +68,21 @@ void transpose(std::byte* to, int64_t to_stride, const std::byte* from, int64_t 
   }
 }
 
+/// The same for rows at least a square wide, and at least a vector's worth of them.
+template <class U>
+void transpose_short_rows(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+                          Extent extent) {
+  for (int64_t next_row = 0; next_row < extent.rows; next_row += kLanes<U>) {
+    const int64_t row = std::min(next_row, extent.rows - kLanes<U>);
+    for (int64_t next_column = 0; next_column < extent.columns; next_column += kSquare<U>) {
+      const int64_t column = std::min(next_column, extent.columns - kSquare<U>);
+      const std::byte* source = from + column * from_stride + row * kBytes<U>;
+      transpose_flat<U>([&](int i) { return source + i * from_stride; },
+                        to + row * to_stride + column * kBytes<U>, to_stride);
+    }
+  }
+}
+
 template <class C, class Lanes>
 HWY_API Vec<C> load_mask(const bool* from, Lanes lanes) {
   const hn::Rebind<std::int32_t, Tag<C>> d32;
@@ -103,9 +118,16 @@ HWY_NOINLINE void narrow_rows(const C* from, int64_t pitch, T* to, int64_t strid
   const Lookahead lookahead(extent.rows, extent.columns * kBytes<T>, stride * kBytes<T>);
   for (int64_t row = 0; row < extent.rows; ++row, from += pitch, to += stride) {
     const int64_t ahead = lookahead.from(row);
-    for_each_vector<C>(extent.columns, [&](int64_t i, auto lanes) {
-      prefetch(to + i, ahead);
-      store(load<C>(from + i, lanes), to + i, lanes);
+    int64_t done = 0;
+    if constexpr (sizeof(T) == 2 && sizeof(C) == 4) {
+      for (; done + 2 * kLanes<C> <= extent.columns; done += 2 * kLanes<C>) {
+        prefetch(to + done, ahead);
+        store_pair(load<C>(from + done), load<C>(from + done + kLanes<C>), to + done);
+      }
+    }
+    for_each_vector<C>(extent.columns - done, [&](int64_t i, auto lanes) {
+      prefetch(to + done + i, ahead);
+      store(load<C>(from + done + i, lanes), to + done + i, lanes);
     });
   }
 }
@@ -139,8 +161,8 @@ void narrow_dense(const C* from, int64_t pitch, Output to, int64_t stride, Exten
 Extent staged_piece(Strides strides, Extent extent) {
   const bool transposed = std::abs(strides.row) < std::abs(strides.column);
   const int64_t least_rows = transposed ? std::min<int64_t>(extent.rows, 32) : 1;
-  const int64_t columns = std::min(extent.columns, kStaged / least_rows / kLineBytes * kLineBytes);
-  return {kStaged / columns, columns};
+  const int64_t columns = std::min(extent.columns, divide(kStaged, least_rows) / kLineBytes * kLineBytes);
+  return {divide(kStaged, columns), columns};
 }
 
 }  // namespace
@@ -168,10 +190,12 @@ void copy_grid(void* to, Strides to_strides, const void* from, Strides from_stri
   if (to_strides.column == 1 && from_strides.column == 1) {
     copy_runs(target, to_strides.row * width, source, from_strides.row * width, extent.rows,
               extent.columns * width);
-  } else if (to_strides.column == 1 && from_strides.row == 1 && extent.rows * width >= 16 &&
-             extent.columns * width >= kLanes<std::uint8_t>) {
+  } else if (to_strides.column == 1 && from_strides.row == 1 &&
+             std::min(extent.rows, extent.columns) * width >= 16 &&
+             std::max(extent.rows, extent.columns) * width >= kLanes<std::uint8_t>) {
     with_width(width, [&]<class U>(std::type_identity<U>) {
-      transpose<U>(target, to_strides.row * width, source, from_strides.column * width, extent);
+      const auto kernel = extent.columns >= kLanes<U> ? transpose<U> : transpose_short_rows<U>;
+      kernel(target, to_strides.row * width, source, from_strides.column * width, extent);
     });
   } else {
     if (extent.rows > extent.columns) swap_axes();

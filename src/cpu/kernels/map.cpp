@@ -27,8 +27,7 @@ struct Span {
 struct Mapping {
   void (*apply)(const Mapping& self, Span span);
   double alpha;
-  DType in_type;
-  DType out_type;
+
   bool prefetches;
 };
 
@@ -47,10 +46,10 @@ HWY_API Vec<C> evaluate(Vec<C> alpha, const T* a, const T* b, int64_t i, Lanes l
 }
 
 /// `add` is `axpy` with alpha 1.
-template <MapOp Op, class T>
+template <MapOp Op, class T, class Out = T>
 HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
-  using C = Compute<T>;
-  auto* out = static_cast<T*>(span.out);
+  using C = std::common_type_t<Compute<T>, Compute<Out>>;
+  auto* out = static_cast<Out*>(span.out);
   const auto* a = static_cast<const T*>(span.a);
   const auto* b = static_cast<const T*>(span.b);
   const Vec<C> alpha = splat(static_cast<C>(kernel.alpha));
@@ -59,13 +58,12 @@ HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
   };
 
   int64_t i = 0;
-  if constexpr (std::is_same_v<T, C> && Op != MapOp::swiglu) {
+  if constexpr (std::is_same_v<T, C> && std::is_same_v<Out, C> && Op != MapOp::swiglu) {
     // So little arithmetic waits on stores, which cost double across two cache lines.
-    const auto skew = static_cast<int64_t>(-std::bit_cast<std::uintptr_t>(out) / sizeof(T) % kLanes<C>);
-    i = std::min(span.count, skew);
+    i = std::min(span.count, lanes_to_boundary<C>(out));
     if (i > 0) map(0, Part{static_cast<std::size_t>(i)});
-    const int64_t unrolled_end = kernel.prefetches ? 0 : span.count - 4 * kLanes<C>;
-    for (; i <= unrolled_end - 1; i += 4 * kLanes<C>) {
+    const int64_t unrolled_end = kernel.prefetches ? 0 : span.count - 4 * kLanes<C> + 1;
+    for (; i < unrolled_end; i += 4 * kLanes<C>) {
       Vec<C> results[4];
       HWY_UNROLL(4)
       for (int k = 0; k < 4; ++k) results[k] = evaluate<Op, C>(alpha, a, b, i + k * kLanes<C>, Whole{});
@@ -81,35 +79,22 @@ HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
   });
 }
 
-template <class C>
-void convert_span(const Mapping& kernel, Span span) {
-  // Short enough for the prefetches of the reads to last through the writes.
-  constexpr int64_t kChunk = 512;
-  alignas(kLineBytes) C values[kChunk];
-  const Vec<C> alpha = splat(static_cast<C>(kernel.alpha));
-  for (int64_t done = 0; done < span.count; done += kChunk) {
-    const int64_t count = std::min(kChunk, span.count - done);
-    widen(advance(Input{span.a, kernel.in_type}, done), 1, count, values);
-    if (kernel.alpha != 1) {
-      for (int64_t i = 0; i < count; i += kLanes<C>) store(hn::Mul(alpha, load<C>(values + i)), values + i);
-    }
-    narrow(values, advance(Output{span.out, kernel.out_type}, done), 1, count);
-  }
-}
-
 Mapping choose_kernel(const MapProblem& problem) {
   const bool wide = compute_type(problem.a.type, problem.out.type) == DType::f64;
-  Mapping kernel{wide ? convert_span<double> : convert_span<float>, 1, problem.a.type, problem.out.type,
-                 problem.axes.count() > kCachedBytes / size_of(problem.out.type)};
+  Mapping kernel{nullptr, 1, problem.axes.count() * size_of(problem.out.type) > kCachedBytes};
   if (problem.op == MapOp::scale || problem.op == MapOp::axpy) {
     kernel.alpha = wide ? value_of<double>(problem.alpha) : value_of<float>(problem.alpha);
   }
   if (problem.op == MapOp::swiglu) {
     with_float(problem.a.type,
                [&]<class T>(std::type_identity<T>) { kernel.apply = map_span<MapOp::swiglu, T>; });
-  } else if (problem.a.type == problem.out.type) {
+  } else {
     with_any_float(problem.a.type, [&]<class T>(std::type_identity<T>) {
-      kernel.apply = problem.op == MapOp::scale ? map_span<MapOp::scale, T> : map_span<MapOp::axpy, T>;
+      kernel.apply = problem.op != MapOp::scale
+                         ? map_span<MapOp::axpy, T>
+                         : with_any_float(problem.out.type, []<class Out>(std::type_identity<Out>) {
+                             return &map_span<MapOp::scale, T, Out>;
+                           });
     });
   }
   return kernel;
@@ -200,8 +185,7 @@ void map_patches(const MapProblem& problem, const Mapping& kernel) {
 void map_flat(const MapProblem& problem, const Mapping& kernel) {
   const int64_t count = problem.axes.size[0];
   constexpr int64_t kPiece = 2048;
-  const int64_t bytes =
-      size_of(problem.out.type) + size_of(problem.a.type) * (problem.b.data != nullptr ? 2 : 1);
+  const int64_t bytes = std::max(4, size_of(problem.a.type)) * (problem.b.data != nullptr ? 3 : 2);
   parallel_for(divide_up(count, kPiece), kPiece * bytes, [&](int64_t begin, int64_t end) {
     const int64_t first = begin * kPiece;
     kernel.apply(kernel, {advance(problem.out, first).data, advance(problem.a, first).data,

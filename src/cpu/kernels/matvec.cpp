@@ -57,8 +57,8 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
     const int64_t least = terms <= plan.block ? 4 : 32;
     plan.panel = plan.staged ? 8 : std::clamp<int64_t>(round_up(divide_up(outputs, tasks), 4), least, 512);
   } else {
-    const int64_t most = plan.staged ? kStagedElements / 8 : kRoom;
-    plan.panel = std::min(outputs, round_up(divide_up(outputs, divide_up(outputs, most)), kLineBytes));
+    const int64_t widest = plan.staged ? kStagedElements / 8 : kRoom;
+    plan.panel = std::min(outputs, round_up(divide_up(outputs, divide_up(outputs, widest)), kLineBytes));
     plan.block = plan.staged ? std::min(kChain, kStagedElements / plan.panel) : kChain;
     if (!plan.staged && problem.x.data == nullptr && term_stride == outputs && outputs < 8 * kLanes<C>) {
       plan.method = Method::folded;
@@ -67,10 +67,11 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
       plan.block *= plan.fold;
     }
   }
-  // Segments of 256 terms keep the partial sums under 2% of a.
-  const int64_t segments =
-      std::clamp<int64_t>(terms / 256, 1, divide_up(tasks, divide_up(outputs, plan.panel)));
-  plan.segment = round_up(divide_up(terms, segments), std::min<int64_t>(plan.block, 1024));
+  // Segments of 256 terms keep the partial sums under 2% of a large a. A power of two shares out evenly.
+  const int64_t most = std::max(terms / 256, tasks < kMostTasks ? std::min<int64_t>(terms / 32, 8) : 0);
+  const int64_t wanted = std::clamp<int64_t>(most, 1, divide_up(tasks, divide_up(outputs, plan.panel)));
+  const auto segments = static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(wanted)));
+  plan.segment = round_up(divide_up(terms, segments), along_terms ? kLineBytes : 4 * plan.fold);
   return plan;
 }
 
@@ -132,7 +133,7 @@ class Summer {
       return;
     }
     const int64_t width = outputs * plan_.fold;
-    const int64_t whole = terms / plan_.fold;
+    const int64_t whole = divide(terms, plan_.fold);
     fill<C>(sums, width, 0);
     add_rows(a, strides.row * plan_.fold, {whole, width}, x, sums);
     if (plan_.method == Method::rows) return;
@@ -167,16 +168,76 @@ void store_outputs(const MatvecProblem& problem, int64_t first, int64_t outputs,
       widen(advance(row_scale, (first + done) * problem.row_scale_stride), problem.row_scale_stride, count,
             results);
     }
-    if (beta != 0) widen(as_input(out), problem.out_stride, count, other);
-    for (int64_t i = 0; i < count; i += kLanes<C>) {
+    const C* old = beta != 0 ? view_or_widen(as_input(out), problem.out_stride, count, other) : nullptr;
+    C* target = out.type == dtype_of<C> && problem.out_stride == 1 ? static_cast<C*>(out.data) : results;
+    for_each_vector<C>(count, [&](int64_t i, auto lanes) {
       Vec<C> result = sums != nullptr ? load<C>(sums + done + i) : splat<C>(0);
       if (scales) result = hn::Mul(result, load<C>(results + i));
       if (sums != nullptr) result = hn::Mul(result, splat(alpha));
-      if (beta != 0) result = hn::MulAdd(splat(beta), load<C>(other + i), result);
-      store(result, results + i);
-    }
-    narrow(results, out, problem.out_stride, count);
+      if (old != nullptr) result = hn::MulAdd(splat(beta), load<C>(old + i, lanes), result);
+      store(result, target + i, lanes);
+    });
+    if (target == results) narrow(results, out, problem.out_stride, count);
   }
+}
+
+/// Sums `Width` vectors of columns down a matrix that is in cache, in registers.
+template <int Width, class C, class Lanes>
+HWY_API void sum_columns(const C* a, int64_t stride, int64_t rows, const C* x, C* sums, Lanes lanes) {
+  constexpr int kWays = Width == 1 ? 4 : 2;
+  Vec<C> results[kWays * Width];
+  HWY_UNROLL(8)
+  for (Vec<C>& result : results) result = splat<C>(0);
+  const auto add_row = [&](int way) {
+    const Vec<C> factor = splat(*x++);
+    HWY_UNROLL(4)
+    for (int v = 0; v < Width; ++v) {
+      results[way * Width + v] =
+          hn::MulAdd(load<C>(a + v * kLanes<C>, lanes), factor, results[way * Width + v]);
+    }
+    a += stride;
+  };
+  for (; rows >= kWays; rows -= kWays) {
+    HWY_UNROLL(4)
+    for (int way = 0; way < kWays; ++way) add_row(way);
+  }
+  for (; rows > 0; --rows) add_row(0);
+  HWY_UNROLL(8)
+  for (int n = Width; n < kWays * Width; ++n) results[n % Width] = hn::Add(results[n % Width], results[n]);
+  HWY_UNROLL(4)
+  for (int v = 0; v < Width; ++v) store(results[v], sums + v * kLanes<C>);
+}
+
+/// A dense matrix that is one task and one block takes less time than its plan would.
+template <class C>
+bool multiply_small(const MatvecProblem& problem, int64_t terms) {
+  constexpr int64_t kMostSide = 512;
+  const int64_t term_stride = problem.terms.inner_stride(MatvecProblem::kA);
+  if (problem.x.data == nullptr || terms > kMostSide || problem.outputs > kMostSide ||
+      terms * problem.outputs * kBytes<C> >= kParallelBytes ||
+      (term_stride != 1 && problem.a_output_stride != 1) || compute_type(problem.a.type) != dtype_of<C>) {
+    return false;
+  }
+  alignas(kLineBytes) C spare[kMostSide];
+  alignas(kLineBytes) C sums[kMostSide];
+  const C* x = view_or_widen(problem.x, problem.terms.inner_stride(MatvecProblem::kX), terms, spare);
+  if (term_stride == 1) {
+    fill<C>(sums, problem.outputs, 0);
+    dot_rows(problem.a, problem.a_output_stride, {problem.outputs, terms}, x, sums);
+  } else if (problem.a.type == dtype_of<C>) {
+    const auto* a = static_cast<const C*>(problem.a.data);
+    int64_t done = 0;
+    for (; done + 4 * kLanes<C> <= problem.outputs; done += 4 * kLanes<C>)
+      sum_columns<4>(a + done, term_stride, terms, x, sums + done, Whole{});
+    for_each_vector<C>(problem.outputs - done, [&](int64_t i, auto lanes) {
+      sum_columns<1>(a + done + i, term_stride, terms, x, sums + done + i, lanes);
+    });
+  } else {
+    fill<C>(sums, problem.outputs, 0);
+    add_rows(problem.a, term_stride, {terms, problem.outputs}, x, sums);
+  }
+  store_outputs(problem, 0, problem.outputs, sums);
+  return true;
 }
 
 template <class C>
@@ -186,6 +247,7 @@ void matvec(const MatvecProblem& problem) {
     store_outputs<C>(problem, 0, problem.outputs, nullptr);
     return;
   }
+  if (multiply_small<C>(problem, terms)) return;
   const Plan plan = make_plan<C>(problem, terms);
   const int64_t panels = divide_up(problem.outputs, plan.panel);
   const int64_t segments = divide_up(terms, plan.segment);
@@ -195,13 +257,15 @@ void matvec(const MatvecProblem& problem) {
   };
   const Buffer<C> partials(segments > 1 ? segments * panels * pitch : 0);
 
-  const int64_t task_bytes = plan.panel * std::min(plan.segment, terms) * size_of(problem.a.type);
+  // In cache, a narrow element takes as long as a wide one.
+  const int64_t task_bytes = plan.panel * std::min(plan.segment, terms) * kBytes<C>;
   parallel_for(segments * panels, task_bytes, [&](int64_t begin, int64_t end) {
     Summer<C> summer(problem, plan);
     const Buffer<C> own(segments > 1 ? 0 : pitch);
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t panel = task % panels;
-      const int64_t term = task / panels * plan.segment;
+      const int64_t segment = divide(task, panels);
+      const int64_t panel = task - segment * panels;
+      const int64_t term = segment * plan.segment;
       C* sums = segments > 1 ? partials.data() + task * pitch : own.data();
       summer.sum(panel * plan.panel, outputs_of(panel), term, std::min(terms, term + plan.segment), sums);
       if (segments == 1) store_outputs(problem, panel * plan.panel, outputs_of(panel), sums);

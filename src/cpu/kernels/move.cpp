@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/kernels/grid.h"
+#include "cpu/kernels/stream.h"
 #include "cpu/kernels/transpose.h"
 #include "cpu/parallel.h"
 
@@ -24,6 +25,8 @@ constexpr int64_t kDirectRunBytes = 128;
 constexpr int64_t kStagedBytes = 1024;
 /// Two tiles stay well inside a 256 KiB L2, and 16 bits hold an offset into one.
 constexpr int64_t kTileBytes = 64 << 10;
+/// From here on the output is unlikely to be found in cache by whatever reads it next.
+constexpr int64_t kStreamingBytes = 8 << 20;
 /// What a reordering may read or write past a tile.
 constexpr int64_t kOverhangBytes = 2 * kDirectRunBytes;
 
@@ -58,6 +61,11 @@ struct Nest {
   }
 
   [[nodiscard]] int fastest(int array) const { return order[array][axes.rank - 1]; }
+
+  /// Whether an element can be a vector's lane.
+  [[nodiscard]] bool has_lanes() const {
+    return element <= 8 && std::has_single_bit(static_cast<unsigned>(element));
+  }
 
   [[nodiscard]] int64_t bytes_of(const PerAxis& box) const {
     return std::accumulate(box.begin(), box.begin() + axes.rank, element, std::multiplies<>());
@@ -138,7 +146,7 @@ class Reordering {
  public:
   /// Whether squares of registers are filled well enough to beat moving one element at a time.
   static bool transposes(const Nest& nest, const PerAxis& tile) {
-    if (nest.element > 8 || !std::has_single_bit(static_cast<unsigned>(nest.element))) return false;
+    if (!nest.has_lanes()) return false;
     const int axis = nest.fastest(kIn);
     const int64_t columns = nest.dense_strides(tile, kOut)[axis] / nest.element;
     return std::max(columns, tile[axis]) * nest.element >= 24 && columns * tile[axis] >= 96;
@@ -159,7 +167,10 @@ class Reordering {
     extent_ = {tile[axis], std::ssize(sources_)};
     sources_.resize(sources_.size() + kLineBytes);
     with_width(element_, [&]<class U>(std::type_identity<U>) {
-      if (extent_.columns < kLanes<U> && (extent_.rows > extent_.columns || 2 * extent_.columns < kLanes<U>)) {
+      if (const Function channels = channel_kernel<U>(); channels != nullptr) {
+        kernel_ = channels;
+      } else if (extent_.columns < kLanes<U> &&
+                 (extent_.rows > extent_.columns || 2 * extent_.columns < kLanes<U>)) {
         kernel_ = transpose_narrow<U>;
       } else {
         constexpr int kFew = std::min(4, kSquare<U>);
@@ -171,6 +182,48 @@ class Reordering {
   void operator()(const std::byte* from, std::byte* to) const { kernel_(*this, from, to); }
 
  private:
+  using Function = void (*)(const Reordering&, const std::byte*, std::byte*);
+
+  /// The kernel for two to four channels, if that is what the tile holds.
+  template <class U>
+  [[nodiscard]] Function channel_kernel() const {
+    if constexpr (sizeof(U) < 8) {
+      constexpr std::array<Function, 3> kSplit = {split_channels<U, 2>, split_channels<U, 3>,
+                                                  split_channels<U, 4>};
+      constexpr std::array<Function, 3> kJoin = {join_channels<U, 2>, join_channels<U, 3>, join_channels<U, 4>};
+      if (extent_.columns >= 2 && extent_.columns <= 4) return kJoin[extent_.columns - 2];
+      bool splits = extent_.rows >= 2 && extent_.rows <= 4;
+      for (int64_t i = 0; splits && i < extent_.columns; ++i)
+        splits = sources_[i] == i * extent_.rows * kBytes<U>;
+      if (splits) return kSplit[extent_.rows - 2];
+    }
+    return nullptr;
+  }
+
+  template <class U, int Rows>
+  static void split_channels(const Reordering& self, const std::byte* from, std::byte* to) {
+    const int64_t pitch = self.extent_.columns * kBytes<U>;
+    for (const std::uint16_t plane : self.planes_) {
+      for (int64_t at = (pitch - 1) / kLanes<std::uint8_t> * kLanes<std::uint8_t>; at >= 0;
+           at -= kLanes<std::uint8_t>) {
+        deinterleave<U, Rows>(from + plane + Rows * at, to + at, pitch);
+      }
+      to += Rows * pitch;
+    }
+  }
+
+  template <class U, int Columns>
+  static void join_channels(const Reordering& self, const std::byte* from, std::byte* to) {
+    const int64_t bytes = self.extent_.rows * kBytes<U>;
+    const std::uint16_t* sources = self.sources_.data();
+    for (const std::uint16_t plane : self.planes_) {
+      for (int64_t at = 0; at < bytes; at += kLanes<std::uint8_t>) {
+        interleave<U, Columns>([&](int i) { return from + plane + sources[i] + at; }, to + Columns * at);
+      }
+      to += Columns * bytes;
+    }
+  }
+
   template <int64_t Bytes>
   static void gather(const Reordering& self, const std::byte* from, std::byte* to) {
     const int64_t element = Bytes <= 2 ? Bytes : self.element_;
@@ -218,7 +271,7 @@ class Reordering {
     }
   }
 
-  void (*kernel_)(const Reordering&, const std::byte*, std::byte*) = nullptr;
+  Function kernel_ = nullptr;
   int64_t element_;
   Extent extent_{};
   Table planes_;
@@ -243,6 +296,21 @@ Axes<2> tiles_of(const Nest& nest, const PerAxis& tile) {
   Axes<2> tiles = nest.axes;
   for (int axis = 0; axis < tiles.rank; ++axis) cut_into_blocks(tiles, axis, tile[axis]);
   return tiles;
+}
+
+void move_flat(const MoveProblem& problem) {
+  const int64_t to_stride = problem.axes.stride[kOut][0] * problem.width;
+  const int64_t from_stride = problem.axes.stride[kIn][0] * problem.width;
+  if (const int64_t bytes = problem.axes.size[0] * problem.width;
+      bytes <= kCachedBytes && to_stride == problem.width && from_stride == problem.width) {
+    std::memcpy(problem.out, problem.in, static_cast<std::size_t>(bytes));
+    return;
+  }
+  parallel_for(problem.axes.size[0], int64_t{2} * problem.width, [&](int64_t begin, int64_t end) {
+    copy_runs(static_cast<std::byte*>(problem.out) + begin * to_stride, to_stride,
+              static_cast<const std::byte*>(problem.in) + begin * from_stride, from_stride, end - begin,
+              problem.width);
+  });
 }
 
 void move_directly(const MoveProblem& problem, const Nest& nest) {
@@ -279,6 +347,44 @@ void move_through_buffers(const MoveProblem& problem, const Nest& nest) {
   });
 }
 
+/// Sorts the axes into those along which the input is dense, those along which the output is, and the rest.
+bool move_streaming(const MoveProblem& problem, const Nest& nest) {
+  constexpr int64_t kLongEnough = 4096;
+  if (!nest.has_lanes()) return false;
+  Transposition transposition{static_cast<std::byte*>(problem.out),
+                              static_cast<const std::byte*>(problem.in),
+                              nest.element,
+                              {},
+                              {},
+                              {}};
+  std::array<bool, kMaxAxes> taken{};
+  int64_t run[2] = {nest.element, nest.element};
+  int place[2] = {nest.axes.rank, nest.axes.rank};
+  const auto extend = [&](int array) {
+    if (place[array] == 0 || run[array] >= kLongEnough) return false;
+    const int axis = nest.order[array][place[array] - 1];
+    if (taken[axis] || nest.axes.stride[array][axis] != run[array]) return false;
+    push_axis(array == kIn ? transposition.rows : transposition.columns, nest.axes.size[axis],
+              strides_of(nest.axes, axis));
+    taken[axis] = true;
+    run[array] *= nest.axes.size[axis];
+    --place[array];
+    return true;
+  };
+  if (!extend(kIn) || !extend(kOut)) return false;
+  for (bool grew = true; grew;) {
+    const int shorter = run[kIn] < run[kOut] ? kIn : kOut;
+    grew = extend(shorter) || extend(1 - shorter);
+  }
+  for (int axis = 0; axis < nest.axes.rank; ++axis) {
+    if (!taken[axis]) push_axis(transposition.planes, nest.axes.size[axis], strides_of(nest.axes, axis));
+  }
+  collapse(transposition.planes, kOut);
+  collapse(transposition.rows, kIn);
+  collapse(transposition.columns, kOut);
+  return stream(transposition);
+}
+
 /// Copies the columns from `begin` to `end` of some rows.
 void concat_block(const ConcatProblem& problem, int64_t row, int64_t rows, int64_t begin, int64_t end) {
   const int64_t width = problem.width;
@@ -301,10 +407,15 @@ void concat_block(const ConcatProblem& problem, int64_t row, int64_t rows, int64
 }  // namespace
 
 void run(const MoveProblem& problem) {
+  const int64_t bytes = problem.axes.count() * problem.width;
+  if (problem.axes.rank == 1) {
+    move_flat(problem);
+    return;
+  }
   const Nest nest(problem);
-  if (nest.fastest(kIn) == nest.fastest(kOut) || problem.axes.count() * problem.width < kStagedBytes) {
+  if (nest.fastest(kIn) == nest.fastest(kOut) || bytes < kStagedBytes) {
     move_directly(problem, nest);
-  } else {
+  } else if (bytes < kStreamingBytes || !move_streaming(problem, nest)) {
     move_through_buffers(problem, nest);
   }
 }

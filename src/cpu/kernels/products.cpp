@@ -7,6 +7,9 @@ namespace {
 /// Rows read side by side: enough independent sums to hide an addition's latency.
 constexpr int kGroup = 4;
 
+/// Vectors multiplied at once, where there are several. A short last set repeats its last one.
+constexpr int kVectorSet = HWY_REGISTERS / 8;
+
 /// How far ahead to prefetch from each row of a group: along the row, and from its end on in a later group.
 class GroupLookahead {
  public:
@@ -16,7 +19,7 @@ class GroupLookahead {
       turn_ = columns - kAlongBytes / width;
       beyond_ = kGroup * stride * width - row_bytes + kAlongBytes;
     } else {
-      beyond_ = kGroup * stride * width * (kAlongBytes / row_bytes);
+      beyond_ = kGroup * stride * width * divide(kAlongBytes, row_bytes);
     }
   }
 
@@ -53,88 +56,108 @@ HWY_API void store_sums(const Vec<C> (&sums)[kGroup], C* to) {
   }
 }
 
-template <class C, class T>
-HWY_NOINLINE void dot_rows_of(const T* a, int64_t stride, Extent extent, const C* x, C* dots) {
+template <int Set, class C, class T>
+HWY_NOINLINE void dot_rows_of(const T* a, int64_t stride, Extent extent, const C* x, C* dots, Vectors vectors) {
   const GroupLookahead lookahead(extent.columns, stride, kBytes<T>);
+  const auto member = [&](int v) { return v == 0 ? 0 : std::min<int64_t>(v, vectors.count - 1); };
   for (int64_t row = 0; row < extent.rows; row += kGroup) {
     const T* rows[kGroup];
-    Vec<C> sums[kGroup];
+    Vec<C> sums[Set][kGroup];
     HWY_UNROLL(4)
     for (int k = 0; k < kGroup; ++k) {
       rows[k] = a + std::min(row + k, extent.rows - 1) * stride;
-      sums[k] = splat<C>(0);
+      HWY_UNROLL(4)
+      for (int v = 0; v < Set; ++v) sums[v][k] = splat<C>(0);
     }
     for_each_vector<C>(extent.columns, [&](int64_t i, auto lanes) {
-      const Vec<C> factor = load<C>(x + i, lanes);
+      Vec<C> factors[Set];
+      HWY_UNROLL(4)
+      for (int v = 0; v < Set; ++v) factors[v] = load<C>(x + member(v) * vectors.pitch + i, lanes);
       const int64_t ahead = lookahead.from(i);
       HWY_UNROLL(4)
       for (int k = 0; k < kGroup; ++k) {
         prefetch(rows[k] + i, ahead);
-        sums[k] = hn::MulAdd(load<C>(rows[k] + i, lanes), factor, sums[k]);
+        const Vec<C> values = load<C>(rows[k] + i, lanes);
+        HWY_UNROLL(4)
+        for (int v = 0; v < Set; ++v) sums[v][k] = hn::MulAdd(values, factors[v], sums[v][k]);
       }
     });
-    store_sums(sums, dots + row);
-  }
-}
-
-template <int Rows, class C, class T>
-HWY_API void add_group(const T* a, int64_t stride, int64_t columns, const GroupLookahead& lookahead,
-                       const C* weights, C* sums) {
-  Vec<C> factors[Rows];
-  HWY_UNROLL(4)
-  for (int k = 0; k < Rows; ++k) factors[k] = splat(weights[k]);
-  for_each_vector<C>(columns, [&](int64_t i, auto lanes) {
-    const int64_t ahead = lookahead.from(i);
-    prefetch(a + i, ahead);
-    Vec<C> sum = hn::Mul(load<C>(a + i, lanes), factors[0]);
     HWY_UNROLL(4)
-    for (int k = 1; k < Rows; ++k) {
-      prefetch(a + k * stride + i, ahead);
-      sum = hn::MulAdd(load<C>(a + k * stride + i, lanes), factors[k], sum);
-    }
-    store(hn::Add(sum, load<C>(sums + i)), sums + i);
-  });
+    for (int v = 0; v < Set; ++v) store_sums(sums[v], dots + member(v) * vectors.result_pitch + row);
+  }
 }
 
-template <class C, class T>
-HWY_NOINLINE void add_rows_of(const T* a, int64_t stride, Extent extent, const C* weights, C* sums) {
+template <int Set, class C, class T>
+HWY_NOINLINE HWY_FLATTEN void add_rows_of(const T* a, int64_t stride, Extent extent, const C* weights, C* sums,
+                                          Vectors vectors) {
   const GroupLookahead lookahead(extent.columns, stride, kBytes<T>);
+  const auto member = [&](int v) { return v == 0 ? 0 : std::min<int64_t>(v, vectors.count - 1); };
+  const auto add_group = [&]<int Rows>(int64_t row, std::integral_constant<int, Rows>) {
+    Vec<C> factors[Set][Rows];
+    HWY_UNROLL(16)
+    for (int n = 0; n < Set * Rows; ++n)
+      factors[n / Rows][n % Rows] = splat(weights[member(n / Rows) * vectors.pitch + row + n % Rows]);
+    for_each_vector<C>(extent.columns, [&](int64_t i, auto lanes) {
+      const int64_t ahead = lookahead.from(i);
+      Vec<C> results[Set];
+      HWY_UNROLL(4)
+      for (int k = 0; k < Rows; ++k) {
+        prefetch(a + (row + k) * stride + i, ahead);
+        const Vec<C> values = load<C>(a + (row + k) * stride + i, lanes);
+        HWY_UNROLL(4)
+        for (int v = 0; v < Set; ++v)
+          results[v] = k == 0 ? hn::Mul(values, factors[v][k]) : hn::MulAdd(values, factors[v][k], results[v]);
+      }
+      HWY_UNROLL(4)
+      for (int v = 0; v < Set; ++v)
+        results[v] = hn::Add(results[v], load<C>(sums + member(v) * vectors.result_pitch + i));
+      HWY_UNROLL(4)
+      for (int v = 0; v < Set; ++v) store(results[v], sums + member(v) * vectors.result_pitch + i);
+    });
+  };
   int64_t row = 0;
-  for (; row + kGroup <= extent.rows; row += kGroup) {
-    add_group<kGroup>(a + row * stride, stride, extent.columns, lookahead, weights + row, sums);
+  for (; row + kGroup <= extent.rows; row += kGroup) add_group(row, std::integral_constant<int, kGroup>{});
+  for (; row < extent.rows; ++row) add_group(row, std::integral_constant<int, 1>{});
+}
+
+/// Calls body(a, set size, first vector, the vectors from there on) until every vector was in a set.
+template <class C, class Body>
+void for_each_set(Input a, Vectors vectors, const Body& body) {
+  const auto with_matrix = [&]<class T>(std::type_identity<T>) {
+    const auto* matrix = static_cast<const T*>(a.data);
+    int64_t first = 0;
+    for (; vectors.count > 1; first += kVectorSet, vectors.count -= kVectorSet)
+      body(matrix, std::integral_constant<int, kVectorSet>{}, first, vectors);
+    if (vectors.count == 1) body(matrix, std::integral_constant<int, 1>{}, first, vectors);
+  };
+  if constexpr (std::is_same_v<C, double>) {
+    with_matrix(std::type_identity<double>{});
+  } else {
+    with_float_up_to<C>(a.type, with_matrix);
   }
-  for (; row < extent.rows; ++row)
-    add_group<1>(a + row * stride, stride, extent.columns, lookahead, weights + row, sums);
 }
 
 }  // namespace
 
 template <class C>
-void dot_rows(Input a, int64_t stride, Extent extent, const C* x, C* dots) {
-  if constexpr (std::is_same_v<C, double>) {
-    dot_rows_of(static_cast<const double*>(a.data), stride, extent, x, dots);
-  } else {
-    with_float_up_to<C>(a.type, [&]<class T>(std::type_identity<T>) {
-      dot_rows_of(static_cast<const T*>(a.data), stride, extent, x, dots);
-    });
-  }
+void dot_rows(Input a, int64_t stride, Extent extent, const C* x, C* dots, Vectors vectors) {
+  for_each_set<C>(a, vectors, [&](const auto* matrix, auto set, int64_t first, Vectors rest) {
+    dot_rows_of<set()>(matrix, stride, extent, x + first * rest.pitch, dots + first * rest.result_pitch, rest);
+  });
 }
 
 template <class C>
-void add_rows(Input a, int64_t stride, Extent extent, const C* weights, C* sums) {
-  if constexpr (std::is_same_v<C, double>) {
-    add_rows_of(static_cast<const double*>(a.data), stride, extent, weights, sums);
-  } else {
-    with_float_up_to<C>(a.type, [&]<class T>(std::type_identity<T>) {
-      add_rows_of(static_cast<const T*>(a.data), stride, extent, weights, sums);
-    });
-  }
+void add_rows(Input a, int64_t stride, Extent extent, const C* weights, C* sums, Vectors vectors) {
+  for_each_set<C>(a, vectors, [&](const auto* matrix, auto set, int64_t first, Vectors rest) {
+    add_rows_of<set()>(matrix, stride, extent, weights + first * rest.pitch, sums + first * rest.result_pitch,
+                       rest);
+  });
 }
 
-template void dot_rows(Input, int64_t, Extent, const float*, float*);
-template void dot_rows(Input, int64_t, Extent, const double*, double*);
-template void add_rows(Input, int64_t, Extent, const float*, float*);
-template void add_rows(Input, int64_t, Extent, const double*, double*);
+template void dot_rows(Input, int64_t, Extent, const float*, float*, Vectors);
+template void dot_rows(Input, int64_t, Extent, const double*, double*, Vectors);
+template void add_rows(Input, int64_t, Extent, const float*, float*, Vectors);
+template void add_rows(Input, int64_t, Extent, const double*, double*, Vectors);
 
 }  // namespace eaves::cpu::EAVES_TARGET
 HWY_AFTER_NAMESPACE();

@@ -8,13 +8,20 @@
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 
+/// Vectors that lie `pitch` apart, and as many results. Several share each load of the matrix.
+struct Vectors {
+  int64_t count = 1;
+  int64_t pitch = 0;
+  int64_t result_pitch = 0;
+};
+
 /// dots[row] = sum over columns of a * x. Up to three more dots are written.
 template <class C>
-void dot_rows(Input a, int64_t stride, Extent extent, const C* x, C* dots);
+void dot_rows(Input a, int64_t stride, Extent extent, const C* x, C* dots, Vectors vectors = {});
 
 /// sums[column] += sum over rows of a * weights. `sums` is read and written in whole vectors.
 template <class C>
-void add_rows(Input a, int64_t stride, Extent extent, const C* weights, C* sums);
+void add_rows(Input a, int64_t stride, Extent extent, const C* weights, C* sums, Vectors vectors = {});
 
 }  // namespace eaves::cpu::EAVES_TARGET
 HWY_AFTER_NAMESPACE();

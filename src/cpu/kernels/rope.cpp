@@ -167,7 +167,7 @@ class RowMover {
     // What neither turns nor changes type keeps its bits.
     const int64_t converted = rows.in.type == rows.out.type ? turning : rows.extent.columns;
     const int64_t kept = rows.in.data == rows.out.data ? 0 : rows.extent.columns - converted;
-    const int64_t batch = converted == 0 ? rows.extent.rows : room_ / converted;
+    const int64_t batch = converted == 0 ? rows.extent.rows : divide(room_, converted);
     for (int64_t row = 0; row < rows.extent.rows; row += batch) {
       const int64_t count = std::min(batch, rows.extent.rows - row);
       const Input in = advance(rows.in, row * rows.in_strides.row);

@@ -33,7 +33,7 @@ inline constexpr C kNan = std::numeric_limits<C>::quiet_NaN();
 /// faster than streaming stores.
 inline constexpr int64_t kPrefetchBytes = 2048;
 /// Arrays below this size are taken to be in cache, where prefetches only take the place of loads.
-inline constexpr int64_t kCachedBytes = 256 << 10;
+inline constexpr int64_t kCachedBytes = 32 << 10;
 
 HWY_API void prefetch(const void* address, int64_t bytes_ahead = kPrefetchBytes) {
   __builtin_prefetch(static_cast<const std::byte*>(address) + bytes_ahead);
@@ -49,6 +49,12 @@ struct Whole {};
 struct Part {
   std::size_t count;
 };
+
+/// The elements before the first whole vector of C that lies in one cache line.
+template <class C, class T>
+HWY_API int64_t lanes_to_boundary(const T* address) {
+  return static_cast<int64_t>(-std::bit_cast<std::uintptr_t>(address) / sizeof(T) % kLanes<C>);
+}
 
 /// Calls body(index, lanes) for each vector of `count` elements.
 template <class C, class Body>
@@ -130,6 +136,20 @@ HWY_API hn::Vec<hn::RebindToSigned<D>> round_bits(D d, hn::Vec<D> value) {
   return hn::IfThenElse(hn::RebindMask(di, hn::IsNaN(value)), hn::Set(di, Format::kNan), bits);
 }
 
+/// The bits of the nearest bf16, sign-extended. Not for NaN.
+template <class V>
+HWY_API auto round_to_bf16(V value) {
+  const hn::RebindToSigned<hn::DFromV<V>> di;
+  const auto bits = hn::BitCast(di, value);
+  const auto below = hn::Add(bits, hn::Set(di, 0x7FFF));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return hn::ShiftRight<16>(
+      hn::MaskedAddOr(below, hn::TestBit(bits, hn::Set(di, 0x10000)), bits, hn::Set(di, 0x8000)));
+#else
+  return hn::ShiftRight<16>(hn::Add(below, hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 1))));
+#endif
+}
+
 template <class D, class T, class Lanes>
 HWY_API hn::Vec<D> load_as(D d, const T* from, Lanes lanes) {
   const hn::Rebind<std::uint16_t, D> d16;
@@ -157,12 +177,12 @@ HWY_API hn::Vec<D> load_as(D d, const T* from, Lanes lanes) {
 template <class D, class T, class Lanes>
 HWY_API void store_as(hn::Vec<D> value, D d, T* to, Lanes lanes) {
   const hn::RebindToSigned<D> di;
-  const hn::RebindToUnsigned<D> du;
   if constexpr (std::is_same_v<T, hn::TFromD<D>>) {
     store_lanes(value, d, to, lanes);
   } else if constexpr (std::is_same_v<hn::TFromD<D>, double>) {
     if constexpr (!std::is_same_v<T, float>) {
       // Rounding to odd at 13 bits is exact in f32 wherever T is not zero, so only T's rounding counts.
+      const hn::RebindToUnsigned<D> du;
       const auto low = hn::Set(du, (1ULL << 40) - 1);
       const auto bits = hn::BitCast(du, value);
       value = hn::BitCast(d, hn::AndNot(low, hn::Or(bits, hn::Add(hn::And(bits, low), low))));
@@ -170,11 +190,8 @@ HWY_API void store_as(hn::Vec<D> value, D d, T* to, Lanes lanes) {
     const hn::Rebind<float, D> df;
     store_as(hn::DemoteTo(df, value), df, to, lanes);
   } else if constexpr (std::is_same_v<T, bf16>) {
-    const auto bits = hn::BitCast(du, value);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
-    const auto rounded = hn::BitCast(di, hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd));
     const auto kept =
-        hn::IfThenElse(hn::RebindMask(di, hn::IsNaN(value)), hn::Set(di, 0x7FFF), hn::ShiftRight<16>(rounded));
+        hn::IfThenElse(hn::RebindMask(di, hn::IsNaN(value)), hn::Set(di, 0x7FFF), round_to_bf16(value));
     const hn::Rebind<std::int16_t, D> narrow;
     store_lanes(hn::DemoteTo(narrow, kept), narrow, to, lanes);
   } else if constexpr (std::is_same_v<T, f16> && kHardwareF16) {
@@ -199,6 +216,22 @@ HWY_API Vec<C> load(const T* from, Lanes lanes = {}) {
 template <class V, class T, class Lanes = Whole>
 HWY_API void store(V value, T* to, Lanes lanes = {}) {
   detail::store_as(value, hn::DFromV<V>(), to, lanes);
+}
+
+/// Stores neighbours, which for bf16 share their packing and their test for NaN.
+template <class V, class T>
+HWY_API void store_pair(V first, V second, T* to) {
+  using C = hn::TFromV<V>;
+  if constexpr (std::is_same_v<T, bf16> && std::is_same_v<C, float>) {
+    if (HWY_LIKELY(hn::AllFalse(Tag<C>(), hn::IsEitherNaN(first, second)))) {
+      const Tag<std::int16_t> d;
+      const auto packed = hn::OrderedDemote2To(d, detail::round_to_bf16(first), detail::round_to_bf16(second));
+      detail::store_lanes(packed, d, to, Whole{});
+      return;
+    }
+  }
+  store(first, to);
+  store(second, to + kLanes<C>);
 }
 
 /// Fills whole vectors.

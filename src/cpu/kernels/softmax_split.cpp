@@ -221,7 +221,7 @@ void run(const SoftmaxGroupedProblem& problem) {
     const SoftmaxFinalizeProblem single = group_of(problem, group);
     if (single.tiles == 0) continue;
     const int64_t cost = single.tiles * single.rows.count() * kValueCost;
-    if (cost >= 2 * kParallelBytes) {
+    if (cost >= kParallelBytes) {
       EAVES_TARGET::run(single);
     } else {
       small.push_back(group);

@@ -96,8 +96,10 @@ struct Tile {
   [[nodiscard]] Upcoming upcoming(Input rows, Strides strides) const {
     const int64_t width = size_of(rows.type);
     const Strides along = by_line(strides);
-    return {static_cast<const std::byte*>(advance(rows, first_column * strides.column).data),
-            (along.column == 1 ? along.row : lines().columns) * width, width};
+    // Along a row, reading and writing prefetch the first stretch themselves, and then as far beyond.
+    const auto* start = static_cast<const std::byte*>(advance(rows, first_column * strides.column).data);
+    return {start + (across ? 0 : kPrefetchBytes), (along.column == 1 ? along.row : lines().columns) * width,
+            width};
   }
 
   /// Sets a row from `column` to the tile's end.

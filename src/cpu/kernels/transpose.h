@@ -86,6 +86,28 @@ HWY_API void transpose_flat(const From& from, std::byte* to, int64_t pitch) {
   detail::store_blocks(Tag<U>(), rows, to, pitch);
 }
 
+/// Reads `Count` vectors of interleaved channels, and writes a vector of each, `pitch` bytes apart.
+template <class U, int Count>
+HWY_API void deinterleave(const void* from, std::byte* to, int64_t pitch) {
+  const auto* lanes = static_cast<const U*>(from);
+  Vec<U> v[Count];
+  if constexpr (Count == 2) hn::LoadInterleaved2(Tag<U>(), lanes, v[0], v[1]);
+  if constexpr (Count == 3) hn::LoadInterleaved3(Tag<U>(), lanes, v[0], v[1], v[2]);
+  if constexpr (Count == 4) hn::LoadInterleaved4(Tag<U>(), lanes, v[0], v[1], v[2], v[3]);
+  HWY_UNROLL(4)
+  for (int i = 0; i < Count; ++i) detail::store_lanes(v[i], Tag<U>(), to + i * pitch, Whole{});
+}
+
+/// Reads a vector at from(channel) for each of `Count` channels, and writes them interleaved.
+template <class U, int Count, class From>
+HWY_API void interleave(const From& from, void* to) {
+  auto* lanes = static_cast<U*>(to);
+  const auto v = [&](int i) { return detail::load_lanes(Tag<U>(), from(i), Whole{}); };
+  if constexpr (Count == 2) hn::StoreInterleaved2(v(0), v(1), Tag<U>(), lanes);
+  if constexpr (Count == 3) hn::StoreInterleaved3(v(0), v(1), v(2), Tag<U>(), lanes);
+  if constexpr (Count == 4) hn::StoreInterleaved4(v(0), v(1), v(2), v(3), Tag<U>(), lanes);
+}
+
 /// Calls body(std::type_identity<U>{}) with the unsigned type of 1, 2, 4 or 8 bytes.
 template <class Body>
 void with_width(int64_t width, const Body& body) {
