@@ -96,7 +96,7 @@ nb::handle Call::items(const char* name, std::string_view expected, Argument val
 
 std::vector<Input> Call::inputs(const char* name, Argument value) {
   const auto tuple = nb::borrow<nb::tuple>(items(name, "a sequence of arrays", value));
-  if (tuple.size() == 0) bad_value(name, "at least one array", value);
+  if (tuple.empty()) bad_value(name, "at least one array", value);
   std::vector<Input> arrays;
   arrays.reserve(tuple.size());
   for (const nb::handle item : tuple) arrays.push_back(input(name, item));

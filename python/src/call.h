@@ -21,7 +21,7 @@ struct Output : MutableView {
 /// The result that an operation gives when the caller passes no `out`.
 struct Result {
   /// Gives the device, and the type unless `type` or `dtype` does.
-  const Input& like;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  const Input& like;
   Dims shape = like.shape();
   std::optional<DType> type = std::nullopt;
   /// The caller's `dtype=`, which an `out` must agree with.

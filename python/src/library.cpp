@@ -38,8 +38,8 @@ nb::handle Library::dtype(nb::handle name_or_type) {
   if (PyObject* found = PyDict_GetItem(dtypes_.ptr(), name_or_type.ptr())) return found;
   const nb::object found = find_dtype(name_or_type);
   if (!found.is_valid()) return {};
-  dtypes_[name_or_type] = found;
-  return found;
+  dtypes_[name_or_type] = found;  // which keeps it alive
+  return found.ptr();
 }
 
 nb::handle Library::dtype(DType type) {

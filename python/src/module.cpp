@@ -46,7 +46,7 @@ void define_entry(nb::module_& module, const char* name, Entry entry, std::size_
 }  // namespace eaves::python
 
 NB_MODULE(_native, module) {
-  using namespace eaves::python;  // NOLINT(google-build-using-namespace)
+  using namespace eaves::python;
   // A framework that keeps a compiled graph, or a RopeFrequencies, until exit is no leak to report.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);

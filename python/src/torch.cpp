@@ -32,11 +32,13 @@ class CachingAllocator final : public Allocator {
 
   void* allocate(std::size_t bytes, Device device, CUstream_st* /*the current stream*/) override {
     auto size = static_cast<std::int64_t>(bytes);
-    DLTensor prototype{};
-    prototype.device = {kDLCUDA, device.index};
-    prototype.ndim = 1;
-    prototype.dtype = {kDLUInt, 8, 1};
-    prototype.shape = &size;
+    DLTensor prototype{.data = nullptr,
+                       .device = {kDLCUDA, device.index},
+                       .ndim = 1,
+                       .dtype = {kDLUInt, 8, 1},
+                       .shape = &size,
+                       .strides = nullptr,
+                       .byte_offset = 0};
     DLManagedTensorVersioned* tensor = nullptr;
     if (api_->managed_tensor_allocator(&prototype, &tensor, nullptr, set_error) != 0) throw nb::python_error();
     live_.push_back(tensor);
