@@ -1,97 +1,38 @@
 // rope, rope_at, append_kv, rope_append and the frequencies' table.
 
-#include <span>
-
-#include "cuda/rope.cuh"
+#include "cuda/rope_elements.cuh"
+#include "cuda/rope_tiles.cuh"
 
 namespace eaves::cuda {
 namespace {
 
-/// Larger parameters make a launch slower, so the tiled kernel carries only as many as models use.
+/// Larger parameters make a launch slower, so the usual kernels carry only as many frequencies as models use.
 constexpr int kUsualRotaryPairs = 256;
 
-RopeShape shape_of(const HeadArray& array, const Tokens& tokens, int width, bool shared_angles) {
-  return {tokens.batches, tokens.count, array.heads, array.features * width, array.pairs, shared_angles};
-}
-
-template <class T>
-bool can_tile(const HeadArray& array, const Tokens& tokens) {
-  const auto whole_packs = [](const void* data, int width, const HeadStrides& strides) {
-    return strides.feature == 1 && misalignment(data, kLanes<T> * width) == 0 &&
-           (strides.batch | strides.token | strides.head) % kLanes<T> == 0;
-  };
-  return array.features % kLanes<T> == 0 && fits_rope_tile(shape_of(array, tokens, kWidth<T>, false)) &&
-         whole_packs(array.in, kWidth<T>, array.in_strides) &&
-         whole_packs(array.out.data, size_of(array.out.type), array.out_strides);
-}
-
-bool has_work(const HeadArray& array) { return array.heads > 0 && array.features > 0; }
-
-template <class T, class Angles>
-void launch_tiles(std::span<const HeadArray> arrays, const Tokens& tokens, const Angles& angles,
-                  const Queue& queue) {
-  RopeTiles<Angles> args{tokens, {}, angles};
-  for (TiledArray& unused : args.arrays) unused.first_block = std::numeric_limits<int64_t>::max();
-  Grid grid{0, kRopeThreads};
-  TiledArray* next = args.arrays;
-  for (const HeadArray& array : arrays) {
-    if (!has_work(array)) continue;
-    const RopeShape shape = shape_of(array, tokens, kWidth<T>, angles.shared_by_batches());
-    const RopeTile tile = plan_rope_tile(shape, queue.info());
-    const int64_t head_tiles = ceil_div(array.heads, tile.heads);
-    const int64_t batch_tiles = ceil_div(tokens.batches, tile.batches);
-    const auto angles_offset = static_cast<int>(shape.row_bytes * tile.batches * tile.tokens * tile.heads);
-    const auto places_offset =
-        static_cast<int>(angles_offset + array.pairs * tile.tokens * kWidth<Angle<Compute<T>>>);
-    *next++ = {.array = array,
-               .first_block = grid.blocks,
-               .head_tiles = Divisor(head_tiles),
-               .batch_tiles = Divisor(batch_tiles),
-               .batches = tile.batches,
-               .tokens = SmallDivisor(tile.tokens),
-               .heads = SmallDivisor(tile.heads),
-               .rows_per_batch = SmallDivisor(int64_t{tile.tokens} * tile.heads),
-               .packs_per_row = SmallDivisor(array.features / kLanes<T>),
-               .pairs = SmallDivisor(array.pairs),
-               .angles_offset = angles_offset,
-               .places_offset = places_offset};
-    grid.blocks += head_tiles * batch_tiles * ceil_div(tokens.count, tile.tokens);
-    grid.shared_bytes = std::max(grid.shared_bytes, places_offset + tile.tokens * kWidth<int64_t>);
-  }
-  if (grid.blocks > 0) launch(rope_tiles<T, Angles>, grid, queue, args);
-}
-
-template <class T, class Angles>
-void launch_elements(std::span<const HeadArray> arrays, const Tokens& tokens, const Angles& angles,
-                     const Queue& queue) {
-  for (const HeadArray& array : arrays) {
-    if (!has_work(array)) continue;
-    const int64_t units = array.features - array.pairs;
-    const int64_t head_groups = ceil_div(array.heads, kHeadsPerThread);
-    const int64_t threads = tokens.batches * tokens.count * head_groups * units;
-    launch(rope_elements<T, Angles>, {ceil_div(threads, kRopeThreads), kRopeThreads}, queue,
-           {tokens, array, Divisor(units), Divisor(head_groups), Divisor(tokens.count), angles});
-  }
-}
-
-template <class T>
-bool can_tile_all(std::span<const HeadArray> arrays, const Tokens& tokens) {
-  return std::ranges::all_of(
-      arrays, [&](const HeadArray& array) { return !has_work(array) || can_tile<T>(array, tokens); });
+template <class Angles>
+void rotate(DType type, std::span<const HeadArray> arrays, const Tokens& tokens, const Angles& angles,
+            const Queue& queue) {
+  int64_t elements = 0;
+  for (const HeadArray& array : arrays)
+    elements += tokens.batches * tokens.count * array.heads * array.features;
+  with_float(type, [&]<class T>(std::type_identity<T>) {
+    if constexpr (!std::is_same_v<Angles, PhaseAngles<kMaxRotaryPairs>>) {
+      if (worth_rope_tiles(elements, queue.info()) && try_rope_tiles<T>(arrays, tokens, angles, queue)) return;
+    }
+    launch_rope_elements<T>(arrays, tokens, angles, queue);
+  });
 }
 
 template <class Problem>
-void rotate_by_phases(const Problem& problem, std::span<const HeadArray> arrays, const Tokens& tokens,
-                      const Queue& queue) {
-  const int64_t pairs = problem.pairs;
-  with_float(problem.type, [&]<class T>(std::type_identity<T>) {
-    if (pairs <= kUsualRotaryPairs && can_tile_all<T>(arrays, tokens)) {
-      return launch_tiles<T>(arrays, tokens,
-                             PhaseAngles<kUsualRotaryPairs>(problem.phases, pairs, problem.positions), queue);
-    }
-    launch_elements<T>(arrays, tokens, PhaseAngles<kMaxRotaryPairs>(problem.phases, pairs, problem.positions),
-                       queue);
-  });
+void rotate_by_phases(const Problem& problem, bool backward, std::span<const HeadArray> arrays,
+                      const Tokens& tokens, const Queue& queue) {
+  const auto with_capacity = [&]<int Capacity>(std::integral_constant<int, Capacity>) {
+    rotate(problem.type, arrays, tokens,
+           PhaseAngles<Capacity>(problem.phases, problem.pairs, problem.positions, backward), queue);
+  };
+  if (problem.pairs <= kUsualRotaryPairs)
+    return with_capacity(std::integral_constant<int, kUsualRotaryPairs>{});
+  with_capacity(std::integral_constant<int, kMaxRotaryPairs>{});
 }
 
 HeadArray rotated(const RotatedHeads& heads, DType type, int64_t features, int64_t pairs) {
@@ -123,7 +64,8 @@ __global__ void __launch_bounds__(kRopeThreads) fill_table(const __grid_constant
   if (index >= args.count) return;
   const auto [row, pair] = args.pairs.divide(index);
   const Offsets<3> offsets = args.rows(row);
-  const auto angle = args.angles.at_offset<double>(offsets[RopeTableProblem::kPositions], pair);
+  const auto place = args.angles.locate<1>(0, offsets[RopeTableProblem::kPositions], pair);
+  const auto angle = args.angles.resolve<double, 1>(args.angles.fetch<double, 1>(place))[0];
   store_as(args.cos, offsets[RopeTableProblem::kCos] + pair * args.cos_pair_stride, angle.cos);
   store_as(args.sin, offsets[RopeTableProblem::kSin] + pair * args.sin_pair_stride, angle.sin);
 }
@@ -131,21 +73,18 @@ __global__ void __launch_bounds__(kRopeThreads) fill_table(const __grid_constant
 }  // namespace
 
 void run(const RopeProblem& problem, const Queue& queue) {
-  const Tokens tokens{problem.batches, problem.tokens, problem.interleaved, problem.backward};
+  const Tokens tokens{problem.batches, problem.tokens, problem.interleaved};
   const HeadArray arrays[] = {rotated(problem.q, problem.type, problem.features, problem.pairs),
                               rotated(problem.k, problem.type, problem.features, problem.pairs)};
-  if (problem.phases.turns != nullptr) return rotate_by_phases(problem, arrays, tokens, queue);
-  with_float(problem.type, [&]<class T>(std::type_identity<T>) {
-    if (can_tile_all<T>(arrays, tokens)) return launch_tiles<T>(arrays, tokens, TableAngles(problem), queue);
-    launch_elements<T>(arrays, tokens, TableAngles(problem), queue);
-  });
+  if (problem.phases.turns != nullptr)
+    return rotate_by_phases(problem, problem.backward, arrays, tokens, queue);
+  rotate(problem.type, arrays, tokens, TableAngles(problem), queue);
 }
 
 void run(const AppendProblem& problem, const Queue& queue) {
   const Tokens tokens{.batches = 1,
                       .count = problem.tokens,
                       .interleaved = problem.interleaved,
-                      .backward = false,
                       .slots = problem.slots,
                       .slots_stride = problem.slots_stride,
                       .capacity = problem.pages * problem.page_size,
@@ -153,12 +92,13 @@ void run(const AppendProblem& problem, const Queue& queue) {
   const HeadArray arrays[] = {rotated(problem.q, problem.type, problem.k.features, problem.pairs),
                               cached(problem.k, problem.heads, problem.pairs),
                               cached(problem.v, problem.heads, 0)};
-  rotate_by_phases(problem, arrays, tokens, queue);
+  rotate_by_phases(problem, false, arrays, tokens, queue);
 }
 
 void run(const RopeTableProblem& problem, const Queue& queue) {
   const int64_t count = problem.rows.count() * problem.pairs;
-  const Positions positions{problem.positions, problem.section_stride, 0, 0};
+  // A position's offset serves as its token.
+  const Positions positions{problem.positions, problem.section_stride, 0, 1};
   launch(fill_table, {ceil_div(count, kRopeThreads), kRopeThreads}, queue,
          {{problem.cos, problem.type},
           {problem.sin, problem.type},
@@ -167,7 +107,7 @@ void run(const RopeTableProblem& problem, const Queue& queue) {
           count,
           Divisor(problem.pairs),
           Indexer<3>(problem.rows),
-          {problem.phases, problem.pairs, positions}});
+          {problem.phases, problem.pairs, positions, false}});
 }
 
 }  // namespace eaves::cuda

@@ -35,6 +35,13 @@ EAVES_DEVICE void admit_next_kernel() {
 #endif
 }
 
+/// A 64-bit value or address, worked out by this point: the optimiser would leave that until after a wait.
+template <class T>
+EAVES_DEVICE T settled(T value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 /// L2 is coherent, so this alone is safe before begin_kernel().
 EAVES_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -25,6 +25,11 @@ inline void begin_kernel() { emulator::note_begin_kernel(); }
 inline void admit_next_kernel() {}
 inline void prefetch_to_l2(const void* /*address*/) {}
 
+template <class T>
+T settled(T value) {
+  return value;
+}
+
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
 inline void store_global(void* address, const std::uint32_t (&words)[4]) {
