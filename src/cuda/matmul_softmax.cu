@@ -77,7 +77,7 @@ EAVES_DEVICE Square<C> plain_scores(const MatmulSoftmaxProblem& problem, const B
       if (column < visible && scoring.mask.data != nullptr) {
         const int64_t offset = band.mask_offset(own_row() + r) + column * scoring.mask_column_stride;
         const auto term_as = [&]<class Mask>(std::type_identity<Mask>) {
-          return mask_term<C>(static_cast<const Mask*>(scoring.mask.data) + offset);
+          return mask_term<C>(load<Mask, 1>(static_cast<const Mask*>(scoring.mask.data) + offset), 0);
         };
         term = scoring.mask.type == DType::boolean ? term_as(std::type_identity<bool>{})
                : scoring.mask.type == dtype_of<T>  ? term_as(std::type_identity<T>{})
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kPlainThreads)
   using C = Compute<T>;
   constexpr bool kKeepsScores = std::is_same_v<T, C>;
   const MatmulSoftmaxProblem& problem = args.problem;
-  const Band band(args, kScoreTileColumns);
+  const Band band(args);
   const auto for_each_output = [&](int column, auto visit) {
     T* out = static_cast<T*>(problem.out) + band.out_offset() + own_row() * problem.out_stride[0] +
              (column + own_column()) * problem.out_stride[1];
@@ -115,11 +115,9 @@ __global__ void __launch_bounds__(kPlainThreads)
   };
   begin_kernel();
 
-  Partial<C> rows[kOwn];
-#pragma unroll
-  for (int r = 0; r < kOwn; ++r) {
-    rows[r] = args.measures ? Partial<C>{-kInfinity<C>, 0} : band.restore<C>(own_row() + r, kSide, join);
-  }
+  std::array<Partial<C>, kOwn> rows;
+  for (Partial<C>& row : rows) row = {-kInfinity<C>, 0};
+  if (!args.measures) rows = band.restore<C, kOwn>(own_row(), 1, kSide, join);
   for (int column = 0; args.measures && column < band.columns(); column += kScoreTileColumns) {
     const Square<C> scores = plain_scores<T>(problem, band, column);
     if constexpr (kKeepsScores) for_each_output(column, [&](T* out, int r, int c) { *out = scores[r][c]; });
@@ -155,61 +153,61 @@ __global__ void __launch_bounds__(kPlainThreads)
 BandKernel kernel_for(const MatmulSoftmaxProblem& problem) {
   return with_float(problem.type, [&]<class T>(std::type_identity<T>) -> BandKernel {
     if constexpr (kWidth<T> == 2) {
-      const bool mask_fits = problem.scoring.mask.data == nullptr || problem.scoring.mask_column_stride == 1;
-      if (problem.k <= kMaxTensorDepth && mask_fits) return tensor_band_kernel<T>(problem);
+      if (problem.k <= kMaxTensorDepth) return tensor_band_kernel<T>(problem);
     }
     return {matmul_softmax_plain<T>, kScoreTileColumns, kPlainThreads, 0};
   });
 }
 
-/// The columns of one block. All of them, unless that would leave multiprocessors idle.
-int64_t split_columns_for(int64_t columns, int64_t bands, const DeviceInfo& device) {
-  // So many keep the partials under 2% of the output.
-  constexpr int64_t kFewest = 256;
-  constexpr int64_t kMost = 1 << 20;
-  const int64_t splits = std::clamp<int64_t>(2 * int64_t{device.multiprocessors} / bands, 1,
-                                             std::max<int64_t>(1, columns / kFewest));
-  return std::min(kMost, round_up(ceil_div(columns, splits), kScoreTileColumns));
+/// All but the bands and the passes.
+MatmulSoftmax describe(const MatmulSoftmaxProblem& problem) {
+  using enum MatmulSoftmaxProblem::Array;
+  const auto aligned = [&](const Input& array, int which, int64_t row_stride, int64_t column_stride,
+                           int lanes) {
+    return column_stride == 1 && row_stride % lanes == 0 &&
+           starts_aligned(array.data, size_of(array.type), problem.batches, which, lanes);
+  };
+  const auto in_packs = [&](const void* data, int which, const int64_t (&strides)[2], int inner) {
+    return aligned({data, problem.type}, which, strides[1 - inner], strides[inner],
+                   kPackBytes / size_of(problem.type));
+  };
+  MatmulSoftmax args{};
+  args.problem = problem;
+  args.batches = Indexer<5>(problem.batches);
+  args.b_by_columns = problem.b_stride[0] == 1;
+  args.a_in_packs = in_packs(problem.a, kA, problem.a_stride, 1);
+  args.b_in_packs = in_packs(problem.b, kB, problem.b_stride, args.b_by_columns ? 0 : 1);
+  args.out_in_packs = in_packs(problem.out, kOut, problem.out_stride, 1);
+  args.mask_in_pairs =
+      aligned(problem.scoring.mask, kMask, problem.mask_row_stride, problem.scoring.mask_column_stride, 2);
+  return args;
 }
 
 }  // namespace
 
 void run(const MatmulSoftmaxProblem& problem, const Queue& queue) {
-  using enum MatmulSoftmaxProblem::Array;
+  MatmulSoftmax args = describe(problem);
+  if (try_one_pass(args, queue)) return;
+
   const BandKernel chosen = kernel_for(problem);
   const int64_t batches = problem.batches.count();
   const int64_t bands = ceil_div(problem.m, chosen.rows);
-  const int64_t split_columns = split_columns_for(problem.n, batches * bands, queue.info());
-  const int64_t splits = ceil_div(problem.n, split_columns);
+  args.band_rows = chosen.rows;
+  args.bands = Divisor(bands);
+  args.split_columns = split_columns_for(problem.n, batches * bands, queue.info());
+  const int64_t splits = ceil_div(problem.n, args.split_columns);
+  args.splits = Divisor(splits);
   const int partial_bytes = 2 * size_of(compute_type(problem.type));
   const Scratch partials(queue, splits > 1 ? batches * problem.m * splits * partial_bytes : 0);
+  args.partials = partials.as<void>();
 
-  const int width = size_of(problem.type);
-  const auto in_packs = [&](const void* data, int array, int64_t row_stride, int64_t column_stride) {
-    const int lanes = kPackBytes / width;
-    return column_stride == 1 && row_stride % lanes == 0 &&
-           starts_aligned(data, width, problem.batches, array, lanes);
+  const auto launch_pass = [&](bool measures, bool writes) {
+    args.measures = measures;
+    args.writes = writes;
+    launch(chosen.kernel, {batches * bands * splits, chosen.threads, chosen.shared_bytes}, queue, args);
   };
-  const int b_inner = problem.b_stride[0] == 1 ? 0 : 1;
-  MatmulSoftmax args{
-      .problem = problem,
-      .batches = Indexer<5>(problem.batches),
-      .bands = Divisor(bands),
-      .splits = Divisor(splits),
-      .split_columns = split_columns,
-      .measures = true,
-      .writes = splits == 1,
-      .partials = partials.as<void>(),
-      .a_in_packs = in_packs(problem.a, kA, problem.a_stride[0], problem.a_stride[1]),
-      .b_in_packs = in_packs(problem.b, kB, problem.b_stride[1 - b_inner], problem.b_stride[b_inner]),
-      .out_in_packs = in_packs(problem.out, kOut, problem.out_stride[0], problem.out_stride[1]),
-      .b_by_columns = b_inner == 0};
-  const Grid grid{batches * bands * splits, chosen.threads, chosen.shared_bytes};
-  launch(chosen.kernel, grid, queue, args);
-  if (args.writes) return;
-  args.measures = false;
-  args.writes = true;
-  launch(chosen.kernel, grid, queue, args);
+  launch_pass(true, splits == 1);
+  if (splits > 1) launch_pass(false, true);
 }
 
 }  // namespace eaves::cuda

@@ -1,19 +1,19 @@
 #pragma once
 
-// What the kernels of matmul_softmax share. A block takes a band of rows and computes their scores twice:
-// first to measure each row's peak and total, then to write. Where bands are few, the columns are split
-// among blocks too, and the two passes are two launches.
+// What the kernels of matmul_softmax share. A block takes a band of rows. Where its cluster cannot hold whole
+// rows of scores, it computes them twice: first to measure each row's peak and total, then to write. If such
+// bands are few, the columns are split among blocks too, and the two passes are two launches.
 
 #include "cuda/device/reduce.cuh"
+#include "cuda/plan/matmul_softmax.h"
 #include "problem/softmax.h"
 
 namespace eaves::cuda {
 
-inline constexpr int kScoreTileColumns = 64;
-
 struct MatmulSoftmax {
   MatmulSoftmaxProblem problem;
   Indexer<5> batches;
+  int band_rows;
   Divisor bands;
   Divisor splits;
   int64_t split_columns;
@@ -27,20 +27,22 @@ struct MatmulSoftmax {
   bool b_in_packs;
   bool out_in_packs;
   bool b_by_columns;
+  bool mask_in_pairs;
 };
 
 /// One block's rows and columns. Rows past the last stand for it, and are not written.
 class Band {
  public:
-  EAVES_DEVICE Band(const MatmulSoftmax& args, int height) : args_(args) {
+  EAVES_DEVICE explicit Band(const MatmulSoftmax& args) : args_(args) {
     const auto [flat_band, split] = args.splits.divide(block_index());
     const auto [batch, band] = args.bands.divide(flat_band);
     offsets_ = args.batches(batch);
-    first_row_ = band * height;
+    // Under `causal` the last rows take longest, so they start first.
+    first_row_ = (args.bands.value() - 1 - band) * args.band_rows;
     first_column_ = split * args.split_columns;
     batch_ = batch;
     split_ = static_cast<int>(split);
-    rows_ = at_most(args.problem.m - first_row_, height);
+    rows_ = at_most(args.problem.m - first_row_, args.band_rows);
     columns_ = at_most(args.problem.n - first_column_, static_cast<int>(args.split_columns));
   }
 
@@ -79,16 +81,18 @@ class Band {
     if (row < rows_) partials_of<C>(row)[split_] = partial;
   }
 
-  /// One lane's share of what the splits measured, where `lanes` hold a row. join(a, b) adds b to a.
-  template <class C, class Join>
-  [[nodiscard]] EAVES_DEVICE Partial<C> restore(int row, int lanes, Join join) const {
-    const Partial<C>* partials = partials_of<C>(row);
-    Partial<C> share{-kInfinity<C>, 0};
-#pragma unroll 4
+  /// One lane's share of what the splits measured for rows `row_step` apart, where `lanes` hold a row.
+  template <class C, int Rows, class Join>
+  [[nodiscard]] EAVES_DEVICE auto restore(int first_row, int row_step, int lanes, Join join) const {
+    std::array<Partial<C>, Rows> shares;
+    for (Partial<C>& share : shares) share = {-kInfinity<C>, 0};
+#pragma unroll 1
     for (int split = thread_index() % lanes; split < args_.splits.value(); split += lanes) {
-      share = join(share, partials[split]);
+#pragma unroll
+      for (int r = 0; r < Rows; ++r)
+        shares[r] = join(shares[r], partials_of<C>(first_row + r * row_step)[split]);
     }
-    return share;
+    return shares;
   }
 
  private:
@@ -113,12 +117,12 @@ class Band {
 };
 
 /// A mask's element as a term of the score.
-template <class C, class Mask>
-EAVES_DEVICE C mask_term(const Mask* address) {
+template <class C, class Mask, int N>
+EAVES_DEVICE C mask_term(const Pack<Mask, N>& pack, int i) {
   if constexpr (std::is_same_v<Mask, bool>) {
-    return load_bits(address) != 0 ? 0 : -kInfinity<C>;
+    return pack.bits(i) != 0 ? 0 : -kInfinity<C>;
   } else {
-    return load_value(address);
+    return widen(pack)[i];
   }
 }
 
@@ -137,8 +141,11 @@ struct BandKernel {
 
 inline constexpr int kMaxTensorDepth = 256;
 
-/// For 16-bit data with k up to kMaxTensorDepth, whose mask, if any, has neighbouring columns.
+/// For 16-bit data with k up to kMaxTensorDepth.
 template <class T>
 BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem);
+
+/// Launches the kernel of one pass if it suits the problem, and tells whether it did. It sets the bands itself.
+bool try_one_pass(const MatmulSoftmax& args, const Queue& queue);
 
 }  // namespace eaves::cuda

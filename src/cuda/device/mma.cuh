@@ -1,12 +1,17 @@
 #pragma once
 
-// The tensor cores' instructions. Like intrinsics.cuh, this has a host version in the tests.
+// The tensor cores' instructions, and the copies that feed them. Like intrinsics.cuh, this has a host version
+// in the tests.
 //
 // A warp holds an 8x8 matrix in pairs: lane l has row l / 4, columns 2 * (l % 4) and the next.
 
 #include "cuda/device/intrinsics.cuh"
 
 namespace eaves::cuda {
+
+EAVES_DEVICE std::uint32_t address_of(const void* shared) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+}
 
 /// c (16x8) += a (16x16) times the transpose of b (8x16), for f16 or bf16. a is four matrices: top left,
 /// bottom left, top right, bottom right. b is left, right; c is top, bottom.
@@ -29,7 +34,7 @@ EAVES_DEVICE void multiply_add(std::array<float, 4>& c, const std::array<std::ui
 /// Four matrices of 16-bit elements. Lane l points to row l % 8 of matrix l / 8, in shared memory.
 template <bool Transpose>
 EAVES_DEVICE std::array<std::uint32_t, 4> load_matrices(const void* row) {
-  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(row));
+  const std::uint32_t address = address_of(row);
   std::array<std::uint32_t, 4> m;
   if constexpr (Transpose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -47,10 +52,65 @@ EAVES_DEVICE std::array<std::uint32_t, 4> load_matrices(const void* row) {
 
 /// copy_async() that reads only the first `bytes`, and writes zeros for the rest.
 EAVES_DEVICE void copy_async_padded(void* shared, const void* global, int bytes) {
-  const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(shared)), "l"(global),
+               "r"(bytes)
                : "memory");
 }
+
+/// store_global() with no branch, which would keep the compiler from mixing the code on either side.
+EAVES_DEVICE void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+/// Counts the bytes that the blocks of a cluster send to this one, a round at a time. Unlike cluster_sync(),
+/// it does not wait for the thread's accesses to global memory. It lies in dynamic shared memory.
+class alignas(8) Mailbox {
+ public:
+  /// By one thread, before a cluster_sync().
+  EAVES_DEVICE void open() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "mbarrier.init.shared.b64 [%0], 1;\nfence.mbarrier_init.release.cluster;" ::"r"(address_of(this))
+        : "memory");
+#endif
+  }
+
+  /// Stores at the same place in block `rank`, whose mailbox counts the bytes.
+  EAVES_DEVICE void send([[maybe_unused]] float* shared, [[maybe_unused]] int rank,
+                         [[maybe_unused]] float first, [[maybe_unused]] float second) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{\n.reg .b32 to, box;\nmapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 box, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [box];\n}" ::"r"(
+            address_of(shared)),
+        "r"(address_of(this)), "r"(rank), "f"(first), "f"(second)
+        : "memory");
+#endif
+  }
+
+  /// By every thread of the cluster: waits until this round's bytes have come.
+  EAVES_DEVICE void receive([[maybe_unused]] int bytes, [[maybe_unused]] int round) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes)
+                   : "memory");
+    }
+    for (std::uint32_t done = 0; done == 0;) {
+      asm volatile(
+          "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+          : "=r"(done)
+          : "r"(address_of(this)), "r"(round & 1)
+          : "memory");
+    }
+#endif
+  }
+
+ private:
+  [[maybe_unused]] std::uint64_t state_;
+};
 
 /// Two fp8 elements, from the low bits of a word, as two of f16, which holds them exactly.
 template <class Fp8>

@@ -25,6 +25,31 @@ inline void copy_async_padded(void* shared, const void* global, int bytes) {
   if (bytes > 0) std::memcpy(shared, global, bytes);
 }
 
+inline void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
+  if (wanted) store_global(address, words);
+}
+
+class Mailbox {
+ public:
+  void open() { bytes_ = 0; }
+
+  void send(float* shared, int rank, float first, float second) {
+    float* to = in_cluster_block(shared, rank);
+    to[0] = first;
+    to[1] = second;
+    in_cluster_block(this, rank)->bytes_ += 2 * sizeof(float);
+  }
+
+  void receive(int bytes, int round) const {
+    cluster_sync();
+    if (bytes_ != std::int64_t{bytes} * (round + 1))
+      emulator::fail("a mailbox got other bytes than it waits for");
+  }
+
+ private:
+  std::int64_t bytes_;
+};
+
 template <class Fp8>
 std::uint32_t fp8_pair_to_f16(std::uint32_t bits) {
   const auto [low, high] = widen_pair<Fp8>(bits);
