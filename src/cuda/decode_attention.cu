@@ -57,16 +57,17 @@ __global__ void __launch_bounds__(kAttentionThreads)
 
     Values<C, kPlainRun> values[kOwn];
     switch_float<C>(problem.v.array.type, [&]<class T>(std::type_identity<T>) {
-      const auto offsets = of_each_token(block.v_offset(slot));
+      const auto offsets = of_each_token(block.row_offset(problem.v, slot));
 #pragma unroll
       for (int f = 0; f < kOwn; ++f) {
         const int feature = f * kWarp + Block::lane();
-        values[f] = load_run<C, T>(problem.v, offsets, feature, feature < block.features() ? count : 0);
+        values[f] = load_run<C, T>(problem.v, offsets, block.first_feature() + feature,
+                                   feature < block.features() ? count : 0);
       }
     });
     Values<C, kPlainRun> scores{};
     switch_float<C>(problem.k.array.type, [&]<class T>(std::type_identity<T>) {
-      const auto offsets = of_each_token(block.k_offset(slot));
+      const auto offsets = of_each_token(block.row_offset(problem.k, slot));
 #pragma unroll 1
       for (int64_t feature = Block::lane(); feature < problem.k.features; feature += kWarp) {
         const auto keys = load_run<C, T>(problem.k, offsets, feature, kPlainRun);
@@ -102,29 +103,13 @@ __global__ void __launch_bounds__(kAttentionThreads)
   block.finish();
 }
 
-AttentionKernel kernel_for(const DecodeAttentionProblem& problem) {
-  if (const auto tensor = tensor_attention_kernel(problem)) return *tensor;
+AttentionKernel kernel_for(const DecodeAttentionProblem& problem, const DeviceInfo& device) {
+  const auto tensor = tensor_attention_kernel(problem);
+  if (tensor && tensor->shared_bytes <= device.max_shared_bytes) return *tensor;
   return with_type<double, float>(problem.type, []<class C>(std::type_identity<C>) {
     return AttentionKernel{decode_attention_plain<C>, 1, kPlainFeatures, kPlainRun,
-                           PlainBlock<C>::kSharedBytes};
+                           PlainBlock<C>::shared_bytes()};
   });
-}
-
-/// The blocks that share a sequence's tokens: so many parts for the merge, each from a cluster.
-struct TokenSplit {
-  int64_t parts;
-  int cluster;
-};
-
-/// Only the device knows the lengths, so this goes by the most that a sequence can have: `rounds` turns of
-/// all the warps of one block. The constants are tuned on an H100.
-TokenSplit split_tokens(int64_t rounds, int64_t blocks, const DeviceInfo& device) {
-  // Up to this, a cluster is quicker than more blocks and a merge.
-  constexpr int64_t kClusterRounds = 4;
-  const int64_t wanted = std::clamp<int64_t>(2 * int64_t{device.multiprocessors} / blocks, 1, rounds);
-  const int most = std::min(device.max_cluster, kAttentionWarps);
-  if (wanted > most && rounds > most * kClusterRounds) return {wanted, 1};
-  return {1, static_cast<int>(std::bit_floor(static_cast<unsigned>(std::min<int64_t>(wanted, most))))};
 }
 
 /// Joins the parts that `launched` wrote into the problem's outputs.
@@ -153,7 +138,7 @@ void merge_parts(const DecodeAttentionProblem& problem, const DecodeAttention& l
 }  // namespace
 
 void run(const DecodeAttentionProblem& problem, const Queue& queue) {
-  const AttentionKernel chosen = kernel_for(problem);
+  const AttentionKernel chosen = kernel_for(problem, queue.info());
   const int64_t features = problem.v.features;
   const int64_t queries_per_head = problem.query_heads / problem.cache_heads;
   const int64_t head_groups = ceil_div(queries_per_head, chosen.heads);
@@ -161,8 +146,7 @@ void run(const DecodeAttentionProblem& problem, const Queue& queue) {
   const int64_t blocks = problem.sequences * problem.cache_heads * head_groups * feature_groups;
   const int64_t longest =
       std::clamp<int64_t>(problem.pages_per_sequence * problem.page_size, 1, problem.window);
-  const auto [parts, cluster] =
-      split_tokens(ceil_div(longest, chosen.run * kAttentionWarps), blocks, queue.info());
+  const auto [parts, cluster] = split_tokens(ceil_div(longest, chosen.run), blocks, queue.info());
 
   DecodeAttention args{.problem = problem,
                        .out_type = problem.type,

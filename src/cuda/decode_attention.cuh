@@ -7,11 +7,11 @@
 #include <optional>
 
 #include "cuda/device/reduce.cuh"
+#include "cuda/plan/decode_attention.h"
 #include "problem/decoder.h"
 
 namespace eaves::cuda {
 
-inline constexpr int kAttentionWarps = 8;
 inline constexpr int kAttentionThreads = kAttentionWarps * kWarp;
 
 struct DecodeAttention {
@@ -42,13 +42,17 @@ class AttentionBlock {
     C values[Features];
     Partial<C> weights;
   };
-  /// A sum for each warp and head, then those that the cluster's other blocks send.
-  static constexpr int kSharedBytes = (Heads + 1) * kAttentionWarps * kWidth<Sum>;
+  /// Shared memory holds the sums that the cluster's other blocks send, then a sum for each warp and head.
+  /// Until those are due, their place is a workspace.
+  static constexpr int shared_bytes(int workspace_bytes = 0) {
+    return kAttentionWarps * kWidth<Sum> + std::max(workspace_bytes, Heads * kAttentionWarps * kWidth<Sum>);
+  }
+  static EAVES_DEVICE std::byte* workspace() { return dynamic_shared() + kAttentionWarps * kWidth<Sum>; }
 
   struct Tokens {
     int64_t first;
     int64_t end;
-    int64_t step;
+    int step;
   };
 
   struct Slot {
@@ -74,6 +78,7 @@ class AttentionBlock {
   static EAVES_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarp); }
   static EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   [[nodiscard]] EAVES_DEVICE int heads() const { return heads_; }
+  [[nodiscard]] EAVES_DEVICE int64_t first_feature() const { return first_feature_; }
   [[nodiscard]] EAVES_DEVICE int features() const {
     return at_most(args_.problem.v.features - first_feature_, Features);
   }
@@ -81,11 +86,10 @@ class AttentionBlock {
   [[nodiscard]] EAVES_DEVICE int64_t q_offset(int head) const {
     return sequence_ * args_.problem.q_strides.batch + (first_head_ + head) * args_.problem.q_strides.head;
   }
-  [[nodiscard]] EAVES_DEVICE int64_t k_offset(const Slot& slot) const {
-    return offset_in(args_.problem.k.strides, slot);
-  }
-  [[nodiscard]] EAVES_DEVICE int64_t v_offset(const Slot& slot) const {
-    return offset_in(args_.problem.v.strides, slot) + first_feature_ * args_.problem.v.strides.feature;
+  [[nodiscard]] EAVES_DEVICE int64_t row_offset(const DecodeAttentionProblem::Cache& cache,
+                                                const Slot& slot) const {
+    return slot.page * cache.strides.batch + slot.offset * cache.strides.token +
+           cache_head_ * cache.strides.head;
   }
 
   /// This warp's tokens, in runs of `run`.
@@ -93,9 +97,16 @@ class AttentionBlock {
     const DecodeAttentionProblem& problem = args_.problem;
     const int64_t end = std::clamp<int64_t>(load_index(problem.lengths, sequence_ * problem.lengths_stride), 0,
                                             problem.pages_per_sequence * problem.page_size);
-    const int turn = ((part_ << args_.cluster_log2) + rank()) * kAttentionWarps + warp();
-    return {std::max<int64_t>(0, end - problem.window) + turn * run, end,
-            (args_.parts.value() << args_.cluster_log2) * kAttentionWarps * run};
+    return {std::max<int64_t>(0, end - problem.window) + turn() * run, end, blocks() * kAttentionWarps * run};
+  }
+
+  /// Where a token of this warp's first run will lie, if that can be told before begin_kernel().
+  [[nodiscard]] EAVES_DEVICE std::optional<Slot> expected_slot(int run, int token) const {
+    const DecodeAttentionProblem& problem = args_.problem;
+    const int64_t offset = turn() * run + token;
+    if (problem.page_table.data != nullptr || problem.window < problem.page_size || offset >= problem.page_size)
+      return std::nullopt;
+    return Slot{sequence_, offset, false};
   }
 
   [[nodiscard]] EAVES_DEVICE Slot slot_of(int64_t token) const {
@@ -119,7 +130,7 @@ class AttentionBlock {
     if (args_.cluster_log2 > 0) {
       const int cluster = 1 << args_.cluster_log2;
       const int owner = head & (cluster - 1);
-      Sum* received = sums() + kAttentionWarps * Heads + head - owner;
+      Sum* received = sums() - kAttentionWarps + head - owner;
       cluster_wait();
       if (head < heads_) {
         Sum* sent = in_cluster_block(received + rank(), owner);
@@ -140,13 +151,17 @@ class AttentionBlock {
     Partial<C> weights;
   };
 
-  static EAVES_DEVICE Sum* sums() { return reinterpret_cast<Sum*>(dynamic_shared()); }
+  static EAVES_DEVICE Sum* sums() { return reinterpret_cast<Sum*>(workspace()); }
   [[nodiscard]] EAVES_DEVICE int rank() const {
     return static_cast<int>(blockIdx.x) & ((1 << args_.cluster_log2) - 1);
   }
 
-  [[nodiscard]] EAVES_DEVICE int64_t offset_in(const HeadStrides& strides, const Slot& slot) const {
-    return slot.page * strides.batch + slot.offset * strides.token + cache_head_ * strides.head;
+  [[nodiscard]] EAVES_DEVICE int blocks() const {
+    return static_cast<int>(args_.parts.value()) << args_.cluster_log2;
+  }
+  /// Runs go to each block before any gets a second, as a multiprocessor's bandwidth is small.
+  [[nodiscard]] EAVES_DEVICE int turn() const {
+    return warp() * blocks() + (part_ << args_.cluster_log2) + rank();
   }
 
   static EAVES_DEVICE Joined join(const Sum* sums, int count, int stride) {

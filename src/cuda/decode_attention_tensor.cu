@@ -1,6 +1,5 @@
-// decode_attention on the tensor cores. A warp takes 16 tokens at a time, straight from global memory
-// into the operands' registers: a product does not care in which order it meets the features, so each lane
-// keeps the whole packs that it loads.
+// decode_attention on the tensor cores. Each warp streams runs of 16 tokens through its own shared memory. A
+// product does not care in which order it meets the features, so each lane keeps the whole packs that it reads.
 
 #include "cuda/decode_attention.cuh"
 #include "cuda/device/mma.cuh"
@@ -25,29 +24,51 @@ EAVES_DEVICE uint32_t operand_pair(const Pack<Cache, N>& pack, int i) {
   }
 }
 
-/// One lane's packs of a cached row that `Lanes` lanes share.
-template <class Cache, int Depth, int Lanes>
-struct RowShare {
+/// A run's keys or values. `Lanes` lanes share a row when it is read, and `Padding` bytes keep the rows that
+/// are read together in different banks.
+template <class Cache, int Depth, int Lanes, int Padding>
+struct alignas(kPackBytes) StagedRows {
   static constexpr int N = std::min(kLanes<Cache>, Depth / Lanes);
-  static constexpr int kPacks = Depth / Lanes / N;
   static constexpr int kPairs = Depth / Lanes / 2;
 
-  Pack<Cache, N> packs[kPacks];
+  Cache rows[kRun][Depth + Padding / kWidth<Cache>];
 
+  /// Starts to copy `count` rows, and zeros for the rest. Lane first_lane + i has the offset of row i.
+  EAVES_DEVICE void fetch(const DecodeAttentionProblem::Cache& cache, int64_t offset, int first_lane, int count,
+                          int lane) {
+    constexpr int kPacks = Depth / kLanes<Cache>;
+    const int feature = lane % kPacks * kLanes<Cache>;
+    const Cache* data = static_cast<const Cache*>(cache.array.data) + feature;
+    const int present = feature < cache.features ? count : 0;
+    __syncwarp();
+    if (count > 0) {
+#pragma unroll
+      for (int first = 0; first < kRun; first += kWarp / kPacks) {
+        const int token = first + lane / kPacks;
+        copy_async_padded(&rows[token][feature], data + __shfl_sync(kWholeWarp, offset, first_lane + token),
+                          token < present ? kPackBytes : 0);
+      }
+    }
+    commit_copies();
+  }
+
+  /// Where the pair starts that a row's lane `member` has as its `pair`.
   static EAVES_DEVICE int feature_of(int member, int pair) {
     return (2 * pair / N * Lanes + member) * N + 2 * pair % N;
   }
 
-  /// Features from `features` on are zero.
-  EAVES_DEVICE void read(const Cache* row, int member, int features) {
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      packs[p] = {};
-      if (p * Lanes * N < features - member * N) packs[p] = load<Cache, N>(row + member * N + p * Lanes * N);
-    }
+  /// The pack that starts with that pair.
+  [[nodiscard]] EAVES_DEVICE Pack<Cache, N> read(int token, int member, int pair) const {
+    return load<Cache, N>(&rows[token][feature_of(member, pair)]);
   }
+};
 
-  [[nodiscard]] EAVES_DEVICE uint32_t pair(int i) const { return operand_pair(packs[2 * i / N], i % (N / 2)); }
+template <class Cache, int Depth>
+struct StagedRun {
+  using Key = StagedRows<Cache, Depth, 4, Depth * kWidth<Cache> % 128 == 0 ? 64 : 0>;
+  using Value = StagedRows<Cache, Depth, 8, 16>;
+  Key keys;
+  Value values;
 };
 
 template <class Cache, int Depth>
@@ -88,8 +109,8 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
     decode_attention_tensor(const __grid_constant__ DecodeAttention args) {
   using Block = AttentionBlock<float, kHeads, Depth>;
   using T = Operand<Cache>;
-  using Key = RowShare<Cache, Depth, 4>;
-  using Value = RowShare<Cache, Depth, 8>;
+  using Key = StagedRun<Cache, Depth>::Key;
+  using Value = StagedRun<Cache, Depth>::Value;
   __shared__ StagedQuery<Cache, Depth> queries[kHeads];
   const DecodeAttentionProblem& problem = args.problem;
   const Block block(args);
@@ -97,10 +118,37 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
   // A lane's place in the operands' 8x8 matrices.
   const int row = lane / 4;
   const int quarter = lane % 4;
+  // Lane i finds the key of a run's token i, and lane 16 + i its value.
+  const auto& cache = lane < kRun ? problem.k : problem.v;
+  if (const auto slot = block.expected_slot(kRun, lane % kRun)) {
+    constexpr int kLine = 128 / kWidth<Cache>;
+
+#pragma unroll
+    for (int feature = 0; feature < Depth; feature += kLine) {
+      if (feature < cache.features)
+        prefetch_to_l2(static_cast<const Cache*>(cache.array.data) + block.row_offset(cache, *slot) + feature);
+    }
+  }
+
   begin_kernel();
   admit_next_kernel();
 
   const auto tokens = block.tokens(kRun);
+  auto& staged = reinterpret_cast<StagedRun<Cache, Depth>*>(Block::workspace())[Block::warp()];
+  bool bad_page = false;
+  int64_t offset = 0;
+  // Gives the tokens of the run from `first`, and sets their offsets. A bad page ends the warp's work.
+  const auto locate = [&](int64_t first) {
+    const int count = at_most(tokens.end - first, kRun);
+    if (count == 0) return 0;
+    const auto slot = block.slot_of(first + std::min(lane % kRun, count - 1));
+    offset = block.row_offset(cache, slot);
+    bad_page = __any_sync(kWholeWarp, slot.bad);
+    return bad_page ? 0 : count;
+  };
+  int count = locate(tokens.first);
+  staged.keys.fetch(problem.k, offset, 0, count, lane);
+  staged.values.fetch(problem.v, offset, kRun, count, lane);
   queries[Block::warp()].fill(problem, block.q_offset(Block::warp()), Block::warp() < block.heads(), lane);
   __syncthreads();
   const StagedQuery<Cache, Depth>& query = queries[row];
@@ -110,44 +158,26 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
   // Each holds a pair of features for heads 2 * quarter and the next.
   std::array<float, 4> sums[Value::kPairs] = {};
 #pragma unroll 1
-  for (int64_t first = tokens.first; first < tokens.end; first += tokens.step) {
-    // Lane i finds the key of token i, and lane 16 + i its value.
-    const int count = at_most(tokens.end - first, kRun);
-    const auto slot = block.slot_of(first + std::min(lane % kRun, count - 1));
-    if (__any_sync(kWholeWarp, slot.bad)) {
-      weights.peak = std::numeric_limits<float>::quiet_NaN();
-      break;
-    }
-    const int64_t offset = lane < kRun ? block.k_offset(slot) : block.v_offset(slot);
-    Key keys[2];
-    Value values[4];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      keys[i].read(
-          static_cast<const Cache*>(problem.k.array.data) + __shfl_sync(kWholeWarp, offset, 8 * i + row),
-          quarter, static_cast<int>(problem.k.features));
-    }
+  for (int64_t next = tokens.first + tokens.step; count > 0; next += tokens.step) {
+    const int next_count = locate(next);
     const auto token_of = [&](int i) { return i / 2 * 8 + 2 * quarter + i % 2; };
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[i].read(
-          static_cast<const Cache*>(problem.v.array.data) + __shfl_sync(kWholeWarp, offset, kRun + token_of(i)),
-          row, token_of(i) < count ? static_cast<int>(problem.v.features) : 0);
-    }
-
+    wait_copies<1>();
+    __syncwarp();
     std::array<float, 4> products[2] = {};
 #pragma unroll
-    for (int pair = 0; pair < Key::kPairs; pair += kLanes<T> / 2) {
-      const Pack<T> q = load(query.features + Key::feature_of(quarter, pair));
+    for (int first = 0; first < Key::kPairs; first += Key::N / 2) {
+      const auto q = load<T, Key::N>(query.features + Key::feature_of(quarter, first));
 #pragma unroll
-      for (int w = 0; w < kLanes<T> / 2; w += 2) {
+      for (int i = 0; i < 2; ++i) {
+        const auto key = staged.keys.read(8 * i + row, quarter, first);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          multiply_add<T>(products[i], {q.word[w], 0, q.word[w + 1], 0},
-                          {keys[i].pair(pair + w), keys[i].pair(pair + w + 1)});
+        for (int pair = 0; pair < Key::N / 2; pair += 2) {
+          multiply_add<T>(products[i], {q.word[pair], 0, q.word[pair + 1], 0},
+                          {operand_pair(key, pair), operand_pair(key, pair + 1)});
         }
       }
     }
+    staged.keys.fetch(problem.k, offset, 0, next_count, lane);
 
     Values<float, 4> scores;
     float peak = weights.peak;
@@ -168,18 +198,30 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
     const float decays[2] = {__shfl_sync(kWholeWarp, decay, 8 * quarter),
                              __shfl_sync(kWholeWarp, decay, 8 * quarter + 4)};
 
+    wait_copies<1>();
+    __syncwarp();
 #pragma unroll
-    for (int pair = 0; pair < Value::kPairs; ++pair) {
-      std::array<uint32_t, 4> by_feature;
+    for (int first = 0; first < Value::kPairs; first += Value::N / 2) {
+      Pack<Cache, Value::N> values[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[pair][i] *= decays[i % 2];
-        by_feature[i] =
-            __byte_perm(values[i & 2].pair(pair), values[i | 1].pair(pair), i % 2 == 0 ? 0x5410 : 0x7632);
+      for (int i = 0; i < 4; ++i) values[i] = staged.values.read(token_of(i), row, first);
+#pragma unroll
+      for (int pair = 0; pair < Value::N / 2; ++pair) {
+        std::array<uint32_t, 4> by_feature;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          sums[first + pair][i] *= decays[i % 2];
+          by_feature[i] = __byte_perm(operand_pair(values[i & 2], pair), operand_pair(values[i | 1], pair),
+                                      i % 2 == 0 ? 0x5410 : 0x7632);
+        }
+        multiply_add<T>(sums[first + pair], by_feature, {probabilities.word[0], probabilities.word[1]});
       }
-      multiply_add<T>(sums[pair], by_feature, {probabilities.word[0], probabilities.word[1]});
     }
+    staged.values.fetch(problem.v, offset, kRun, next_count, lane);
+    count = next_count;
   }
+  if (bad_page) weights.peak = std::numeric_limits<float>::quiet_NaN();
+  __syncthreads();
 
   weights.total = reduce_lanes(weights.total, Plus{}, 4);
   if (quarter == 0) Block::sum_of(row).weights = weights;
@@ -198,8 +240,9 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
 
 template <class Cache, int Depth>
 AttentionKernel kernel_of() {
-  return {decode_attention_tensor<Cache, Depth>, kHeads, Depth, kRun,
-          AttentionBlock<float, kHeads, Depth>::kSharedBytes};
+  return {
+      decode_attention_tensor<Cache, Depth>, kHeads, Depth, kRun,
+      AttentionBlock<float, kHeads, Depth>::shared_bytes(kAttentionWarps * kWidth<StagedRun<Cache, Depth>>)};
 }
 
 bool in_packs(const DecodeAttentionProblem::Cache& cache) {

@@ -50,9 +50,10 @@ EAVES_DEVICE std::array<std::uint32_t, 4> load_matrices(const void* row) {
   return m;
 }
 
-/// copy_async() that reads only the first `bytes`, and writes zeros for the rest.
+/// copy_async() that reads only the first `bytes`, and writes zeros for the rest. L2 fetches the 256
+/// bytes around them, which spares the memory a second visit for a neighbour's.
 EAVES_DEVICE void copy_async_padded(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(shared)), "l"(global),
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address_of(shared)), "l"(global),
                "r"(bytes)
                : "memory");
 }
