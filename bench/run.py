@@ -16,6 +16,7 @@ import torch
 
 import eaves
 import report
+import tile
 from timing import copy_bandwidth, default_device, keep_freed_memory, machine, seconds
 from workload import Call, Inputs, Workload, fault, peer_fault, size
 from workloads import SWEPT, listed
@@ -38,7 +39,7 @@ def peers_of(work: Workload, wanted: set[str], device: str) -> Iterator[tuple[st
         kind = name.split("-")[0]
         if kind not in wanted or (kind == "compiled" and not work.compiles):
             continue
-        if kind in ("cublas", "liger") and (problem := peer_fault(call, work, device)):
+        if kind in ("cublas", "liger", "tile") and (problem := peer_fault(call, work, device)):
             print(f"{work.name}: {name} is left out: {problem}")
             continue
         yield name, torch.compile(call, dynamic=False) if kind == "compiled" else call
@@ -73,7 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--only", default="", help="comma-separated starts of workload names, or 'sweep'")
     parser.add_argument(
-        "--peers", help="beside eager PyTorch, of compiled,cublas,liger (default: all on a GPU)"
+        "--peers", help="beside eager PyTorch, of compiled,cublas,liger,tile (default: all on a GPU)"
     )
     parser.add_argument("--sweep-mb", type=int, help="where the sweep ends (default: 4096; on the CPU 512)")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder to write to")
@@ -86,6 +87,8 @@ def main() -> int:
     available = {"compiled"} | ({"cublas"} if on_gpu else set())
     if on_gpu and importlib.util.find_spec("liger_kernel"):
         available.add("liger")
+    if on_gpu and tile.LIBRARY.exists():
+        available.add("tile")
     wanted = {"eager"} | (
         available & set(args.peers.split(",")) if args.peers else available if on_gpu else set()
     )

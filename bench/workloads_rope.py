@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import eaves
+import tile
 from workload import Inputs, Shape, Workload, bf16, f64, label, random, tensors, wide
 
 BASE, POSITIONS = 500000.0, 2**17
@@ -55,7 +56,7 @@ def rope(dtype: torch.dtype, shape: Shape, layout: str, width: int = 0, interlea
             interleaved=interleaved,
             out=(q, k) if whole else None,
         ),
-        {"liger": liger} if whole and not interleaved else {},
+        {"liger": liger, "tile": tile.rope} if whole and not interleaved else {},
         written=(0, 1) if whole else (),
     )
 
