@@ -1,5 +1,6 @@
 // concat: each thread fills packs of the output, so stores are whole however narrow the pieces are.
 
+#include "cuda/device/lookahead.cuh"
 #include "cuda/device/source.cuh"
 #include "problem/move.h"
 
@@ -22,6 +23,10 @@ struct ConcatArgs {
   int lead;
   int piece_count;
   Divisor columns;
+  int64_t rows;
+  /// Block b prefetches `rows_per_block` rows from this many past its own; none if rows are long.
+  int64_t rows_ahead;
+  int rows_per_block;
   Piece pieces[kMaxPieces];
   Sink<T> out;
 };
@@ -86,6 +91,14 @@ __global__ void __launch_bounds__(kThreads) concat(const __grid_constant__ Conca
   const auto last_of = [&](int u) { return std::min(int{N}, left - u * kStep); };
   begin_kernel();
 
+  if (args.rows_per_block > 0 && thread_index() < args.piece_count) {
+    const auto& piece = args.pieces[thread_index()];
+    const int64_t first = args.columns.divide(block_index() * (Unroll * kStep)).quotient + args.rows_ahead;
+    const auto columns = static_cast<int>(piece.end - piece.begin);
+    if (piece.row_stride == columns) {
+      prefetch_span(piece.data + first * columns, at_most(args.rows - first, args.rows_per_block) * columns);
+    }
+  }
   Window<T> windows[Unroll];
 #pragma unroll
   for (int u = 0; u < Unroll; ++u) {
@@ -121,9 +134,13 @@ int64_t join(const ConcatProblem& problem, std::span<const ConcatProblem::Piece>
   args.count = problem.rows * columns;
   args.lead = out_axes.rank == 1 ? misalignment(out) / kWidth<T> : 0;
   args.columns = Divisor(columns);
+  constexpr int kBlockElements = kThreads * kLanes<T> * kUnroll;
+  args.rows = problem.rows;
+  args.rows_ahead = lookahead(columns * kWidth<T>);
+  if (kLanes<T> > 1 && columns <= 2 * kBlockElements)
+    args.rows_per_block = static_cast<int>(ceil_div<int64_t>(kBlockElements, columns));
   args.out = {out, FlatOrder(out_axes)};
-  launch(concat<T, kUnroll>, {ceil_div(args.count + args.lead, kThreads * kLanes<T> * kUnroll), kThreads},
-         queue, args);
+  launch(concat<T, kUnroll>, {ceil_div(args.count + args.lead, kBlockElements), kThreads}, queue, args);
   return columns;
 }
 

@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kJoinThreads = 1024;
 /// Blocks for each multiprocessor on long vectors.
-constexpr int kDotBlocks = 32;  // H100
+constexpr int kDotBlocks = 4;  // H100
 /// Up to so many rounds of loads, one block beats a second launch.
 constexpr int kSingleBlockRounds = 2;
 

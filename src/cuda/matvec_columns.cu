@@ -9,9 +9,9 @@ namespace {
 
 constexpr int kThreads = 256;
 /// The widest strip of packs that a block takes from a wide matrix.
-constexpr int kStripPacks = 32;  // H100
+constexpr int kStripPacks = 16;  // H100
 /// Blocks for each multiprocessor, where the partial sums stay small enough.
-constexpr int kColumnBlocks = 16;  // H100
+constexpr int kColumnBlocks = 6;  // H100
 /// The partial sums take at most one part in so many of the matrix's bytes.
 constexpr int kScratchRatio = 64;  // H100
 
@@ -133,15 +133,17 @@ void sum_columns_of(const MatvecProblem& problem, const Queue& queue) {
   const int64_t packs = ceil_div<int64_t>(columns, N);
 
   // Few rows need wide strips to occupy a block, and narrow rows are best read whole.
-  const int widest = packs <= kThreads / 3
-                         ? kThreads
-                         : std::max<int>(kStripPacks, kThreads / power_of_two(rows / 8, 1, kThreads));
+  const int widest = packs <= kThreads / 3 ? kThreads
+                                           : std::max<int>(packs > 4 * kThreads ? 2 * kStripPacks : kStripPacks,
+                                                           kThreads / power_of_two(rows / 8, 1, kThreads));
   const int64_t strips = ceil_div<int64_t>(packs, widest);
   const int strip_packs = strips == 1 ? static_cast<int>(packs) : widest;
   const int batch = 8 * (kThreads / strip_packs);
   const int64_t most_splits = std::max<int64_t>(1, rows * kWidth<A> / (kWidth<C> * kScratchRatio));
+  // Whole waves of blocks where the strips allow, and otherwise enough that the last wave hardly counts.
+  const int64_t blocks = int64_t{kColumnBlocks} * queue.info().multiprocessors;
   const int64_t to_fill =
-      std::min(most_splits, ceil_div<int64_t>(kColumnBlocks * queue.info().multiprocessors, strips));
+      std::min(most_splits, blocks / strips >= 8 ? blocks / strips : ceil_div(2 * blocks, strips));
   const int64_t rows_per_split =
       std::min<int64_t>(round_up(ceil_div(rows, to_fill), batch), batch / 8 * kMaxChain);
   const int64_t splits = ceil_div(rows, rows_per_split);

@@ -1,5 +1,6 @@
 // Sums along the rows of a row-major matrix: gemv, and column_sum of a transposed view.
 
+#include "cuda/device/lookahead.cuh"
 #include "cuda/device/stage.cuh"
 #include "cuda/matvec.cuh"
 
@@ -7,14 +8,19 @@ namespace eaves::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-/// A thread's rows share each pack of x.
-constexpr int kRows = 4;
+constexpr int kMaxTeam = 128;  // H100
+constexpr int kMinTeam = 8;    // H100
+/// A thread's rows share each pack of x, which matters most where x is wider than the matrix.
+template <class A>
+constexpr int kRows = kWidth<A> == 1 ? 4 : 2;
+constexpr int kStagedRows = 4;
 /// The packs of a row that a thread should get before another thread joins in.
-constexpr int kPacksPerThread = 2;        // H100
+constexpr int kPacksPerThread = 4;        // H100
 constexpr int kRowBlocks = 8;             // H100
-constexpr int kPrefetch = 2;              // H100
+constexpr int kPrefetch = 0;              // H100
 constexpr int kStagedBytes = 16384;       // H100
 constexpr int kMaxStagedRowBytes = 1024;  // H100
+constexpr int kStagedPacks = 6;           // H100
 
 template <class A>
 struct RowArgs {
@@ -30,14 +36,15 @@ struct RowArgs {
   Divisor splits;
   int team_log2;
   int prefetch;
+  int early_blocks;
   /// For the staged kernel.
   int rows_per_block;
   SumTarget<Compute<A>> target;
 };
 
-/// The first `valid` values of x from `column` on, and then zeros.
+/// A pack's worth of x, whatever its type and stride.
 template <class A>
-EAVES_DEVICE Values<Compute<A>, kLanes<A>> load_vector(const RowArgs<A>& args, int64_t column, int valid) {
+EAVES_DEVICE Values<Compute<A>, kLanes<A>> load_vector(const RowArgs<A>& args, int64_t column) {
   constexpr int N = kLanes<A>;
   Values<Compute<A>, N> values;
 #pragma unroll
@@ -45,9 +52,11 @@ EAVES_DEVICE Values<Compute<A>, kLanes<A>> load_vector(const RowArgs<A>& args, i
   if (args.x.data == nullptr) return values;
   switch_vector<A>(args.x.type, [&]<class X>(std::type_identity<X>) {
     const X* x = static_cast<const X*>(args.x.data);
-    values = widen(args.x_in_packs && valid == N
-                       ? load<X, N>(x + column)
-                       : load_some<X, N>(x + column * args.x_stride, 0, valid, args.x_stride));
+    if (args.x_in_packs) {
+      values = widen(load<X, N>(x + column));
+    } else {
+      values = widen(load_some<X, N>(x + column * args.x_stride, 0, N, args.x_stride));
+    }
   });
   return values;
 }
@@ -59,96 +68,96 @@ EAVES_DEVICE void add_products(const Pack<A>& pack, const Values<Compute<A>, kLa
   for (int i = 0; i < kLanes<A>; ++i) sum += values[i] * x[i];
 }
 
-template <class A, bool Aligned>
-EAVES_DEVICE void add_columns(const RowArgs<A>& args, const A* const (&rows)[kRows], int64_t begin, int count,
-                              int at, int step, Values<Compute<A>, kRows>& sums) {
-  constexpr int N = kLanes<A>;
-  constexpr int kUnroll = Aligned ? 2 : 1;
-  if constexpr (Aligned) {
-#pragma unroll 1
-    for (; at + (kUnroll - 1) * step + N <= count; at += kUnroll * step) {
-      Pack<A> packs[kUnroll][kRows];
+/// One batch of loads, `step` apart, of which those below `count` exist. X is void unless all is aligned.
+template <class X, int Unroll, class A, std::size_t R>
+EAVES_DEVICE void add_batch(const RowArgs<A>& args, const std::array<const A*, R>& rows, int64_t begin, int at,
+                            int step, int count, std::array<Compute<A>, R>& sums) {
+  constexpr bool kAligned = !std::is_void_v<X>;
+  Window<A> windows[Unroll][R];
+  Pack<std::conditional_t<kAligned, X, A>, kLanes<A>> vector[Unroll]{};
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
+  for (int u = 0; u < Unroll; ++u) {
+    if (u > 0 && at + u * step >= count) continue;
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) packs[u][r] = load(rows[r] + at + u * step);
-      }
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        const auto x = load_vector(args, begin + at + u * step, N);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) add_products(packs[u][r], x, sums[r]);
-      }
+    for (std::size_t r = 0; r < R; ++r) {
+      kAligned ? windows[u][r].assign(load(rows[r] + at + u * step))
+               : windows[u][r].read(rows[r] + at + u * step);
     }
+    if constexpr (kAligned)
+      vector[u] = load<X, kLanes<A>>(static_cast<const X*>(args.x.data) + begin + at + u * step);
   }
-#pragma unroll 1
-  for (; at < count; at += step) {
-    const int valid = std::min(int{N}, count - at);
-    Window<A> windows[kRows];
-    if (Aligned ? valid == N
-                : Window<A>::fits(rows[0] + at, args.extent) &&
-                      Window<A>::fits(rows[kRows - 1] + at, args.extent)) {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        Aligned ? windows[r].assign(load(rows[r] + at)) : windows[r].read(rows[r] + at);
-    } else {
+  for (int u = 0; u < Unroll; ++u) {
+    if (!kAligned && at + u * step >= count) break;
+    const auto x = kAligned ? widen(vector[u]) : load_vector(args, begin + at + u * step);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) windows[r].assign(load_some(rows[r] + at, 0, valid));
-    }
-    const auto x = load_vector(args, begin + at, valid);
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      Pack<A> pack = windows[r].pack();
-      if (!Aligned && valid < N) pack.keep_first(valid);
-      add_products(pack, x, sums[r]);
-    }
+    for (std::size_t r = 0; r < R; ++r) add_products(windows[u][r].pack(), x, sums[r]);
   }
 }
 
-/// A team of threads takes kRows rows, or one split of them.
-template <class A, bool Aligned>
-__global__ void __launch_bounds__(kThreads, kWidth<A> == 1 ? 5
-                                            : Aligned ? 7
-                                                      : 6) row_sums(const __grid_constant__ RowArgs<A> args) {
+template <class X, int Unroll, class A, std::size_t R>
+EAVES_DEVICE void add_columns(const RowArgs<A>& args, const std::array<const A*, R>& rows, int64_t begin,
+                              int count, const Teams& teams, std::array<Compute<A>, R>& sums) {
+  constexpr int N = kLanes<A>;
+  int first = 0;
+  int last = count / N * N;
+  if (std::is_void_v<X> && !(args.extent.holds_packs_around(rows[0], rows[0] + last) &&
+                             args.extent.holds_packs_around(rows[R - 1], rows[R - 1] + last))) {
+    first = std::min(last, int{N});
+    last = std::max(first, last - N);
+  }
+#pragma unroll 1
+  for (int at = first + teams.member() * N; at < last; at += Unroll * teams.size() * N) {
+    add_batch<X, Unroll>(args, rows, begin, at, teams.size() * N, last, sums);
+  }
+#pragma unroll 1
+  for (int edge = teams.member(); edge < first + count - last; edge += teams.size()) {
+    const int i = edge < first ? edge : edge - first + last;
+    const Compute<A> x = args.x.data != nullptr ? load_as<Compute<A>>(args.x, (begin + i) * args.x_stride) : 1;
+#pragma unroll
+    for (std::size_t r = 0; r < R; ++r) sums[r] += load_value(rows[r] + i) * x;
+  }
+}
+
+/// A team of threads takes R rows, or one split of them.
+template <class A, class X, int R, int Unroll>
+__global__ void __launch_bounds__(512) row_sums(const __grid_constant__ RowArgs<A> args) {
   using C = Compute<A>;
-  __shared__ C shared[kThreads / kWarp][kRows];
+  __shared__ C shared[512 / kWarp][R];
   const Teams teams{args.team_log2, 0};
   const auto [tile, split] = args.splits.divide(block_index());
-  const int64_t first_row = (tile * teams.count() + teams.team()) * kRows;
+  const int64_t first_row = (tile * teams.count() + teams.team()) * R;
   const int64_t begin = split * args.columns_per_split;
   const int count = static_cast<int>(std::min(args.columns - begin, args.columns_per_split));
-  const int at = teams.member() * kLanes<A>;
-  const int step = teams.size() * kLanes<A>;
-  const A* rows[kRows];
+  std::array<const A*, R> rows;
 #pragma unroll
-  for (int r = 0; r < kRows; ++r)
+  for (int r = 0; r < R; ++r)
     rows[r] = args.a + std::min(first_row + r, args.rows - 1) * args.row_stride + begin;
-  // In a chain of small kernels, the matrix starts to arrive while the one before is still running.
-#pragma unroll 1
-  for (int ahead = at; ahead < std::min(count, args.prefetch * step); ahead += step) {
+  // The first blocks start while the kernel before is ending, and the matrix can already be on its way.
+  if (block_index() < args.early_blocks && teams.member() == 0) {
 #pragma unroll
-    for (const A* row : rows) prefetch_to_l2(row + ahead);
+    for (const A* row : rows) prefetch_span(row, std::min(count, args.prefetch));
   }
   begin_kernel();
   admit_next_kernel();
 
-  Values<C, kRows> sums{};
-  if (args.target.wants_product()) add_columns<A, Aligned>(args, rows, begin, count, at, step, sums);
-  const int own = thread_index() % kRows;
+  Values<C, R> sums{};
+  if (args.target.wants_product()) add_columns<X, Unroll>(args, rows, begin, count, teams, sums);
+  const int own = thread_index() % R;
   C sum = 0;
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < R; ++r) {
     const C lanes_sum = reduce_lanes(sums[r], Plus{}, teams.size());
     if (r == own) sum = lanes_sum;
   }
   if (teams.size() > kWarp) {
     const int warp = thread_index() / kWarp;
-    if (thread_index() % kWarp < kRows) shared[warp][own] = sum;
+    if (thread_index() % kWarp < R) shared[warp][own] = sum;
     __syncthreads();
-    for (int other = 1; teams.member() < kRows && other < teams.size() / kWarp; ++other)
-      sum += shared[warp + other][own];
+    if (teams.member() >= R) return;
+    for (int other = 1; other < teams.size() / kWarp; ++other) sum += shared[warp + other][own];
   }
-  if (teams.member() < kRows && first_row + own < args.rows) args.target.put(split, first_row + own, sum);
+  if (teams.member() < R && first_row + own < args.rows) args.target.put(split, first_row + own, sum);
 }
 
 /// Short contiguous rows that packs would fit badly. Shared memory holds x, then the block's rows.
@@ -171,21 +180,21 @@ __global__ void __launch_bounds__(kThreads) staged_row_sums(const __grid_constan
   admit_next_kernel();
   finish_staging();
 #pragma unroll 1
-  for (int base = 0; base < rows; base += kRows * teams.count()) {
-    const A* row[kRows];
+  for (int base = 0; base < rows; base += kStagedRows * teams.count()) {
+    const A* row[kStagedRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r)
+    for (int r = 0; r < kStagedRows; ++r)
       row[r] = a + std::min(base + r * teams.count() + teams.team(), rows - 1) * columns;
-    Values<C, kRows> sums{};
+    Values<C, kStagedRows> sums{};
 #pragma unroll 4
     for (int i = teams.member(); i < read; i += teams.size()) {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) sums[r] += load_value(row[r] + i) * x[i];
+      for (int r = 0; r < kStagedRows; ++r) sums[r] += load_value(row[r] + i) * x[i];
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) sums[r] = reduce_lanes(sums[r], Plus{}, teams.size());
+    for (int r = 0; r < kStagedRows; ++r) sums[r] = reduce_lanes(sums[r], Plus{}, teams.size());
 #pragma unroll 1
-    for (int r = teams.member(); r < kRows; r += teams.size()) {
+    for (int r = teams.member(); r < kStagedRows; r += teams.size()) {
       const int index = base + r * teams.count() + teams.team();
       if (index < rows)
         args.target.put(0, first_row + index,
@@ -199,8 +208,8 @@ __global__ void __launch_bounds__(kThreads) staged_row_sums(const __grid_constan
 template <class A>
 void sum_staged_rows(RowArgs<A> args, const Queue& queue) {
   const int row_bytes = static_cast<int>(args.columns) * kWidth<A>;
-  const int team = power_of_two(ceil_div(row_bytes * kRows * kThreads, 3 * kStagedBytes / 2), 1, kWarp);
-  const int batch = kRows * kThreads / team;
+  const int team = power_of_two(ceil_div(row_bytes * kStagedRows * kThreads, 3 * kStagedBytes / 2), 1, kWarp);
+  const int batch = kStagedRows * kThreads / team;
   args.team_log2 = log2_of(team);
   args.rows_per_block = batch * std::max(1, kStagedBytes / (batch * row_bytes));
   const int shared_bytes = staged_bytes(static_cast<int>(args.columns) * kWidth<Compute<A>>) +
@@ -226,26 +235,52 @@ void sum_rows_of(const MatvecProblem& problem, const Queue& queue) {
 
   const bool aligned = misalignment(args.a) == 0 && args.row_stride % N == 0;
   const int64_t packs = ceil_div<int64_t>(args.columns, N);
-  if (args.row_stride == args.columns && packs * kPackBytes <= kMaxStagedRowBytes && (!aligned || packs < 6)) {
+  if (args.row_stride == args.columns && packs * kPackBytes <= kMaxStagedRowBytes &&
+      (!aligned || packs < kStagedPacks)) {
     return sum_staged_rows(args, queue);
   }
-  const int team = power_of_two(ceil_div<int64_t>(packs, packs <= 16 ? 1 : kPacksPerThread), kRows, kThreads);
-  const int64_t tiles = ceil_div<int64_t>(args.rows, kRows * kThreads / team);
+  constexpr int kShape = 42;  // H100
+  void (*kernel)(RowArgs<A>) = row_sums<A, void, 4, 1>;
+  int rows_per_team = 4;
+  if (aligned && args.x.data != nullptr && args.x_in_packs) {
+    const auto pick = [&]<class X>(std::type_identity<X>) {
+      kernel = row_sums<A, X, 4, 2>;
+      if constexpr (std::is_same_v<X, bf16> && !std::is_same_v<A, e5m2> || std::is_same_v<A, double>) {
+        rows_per_team = kShape / 10;
+        if (kShape == 41) kernel = row_sums<A, X, 4, 1>;
+        if (kShape == 24) kernel = row_sums<A, X, 2, 4>;
+        if (kShape == 22) kernel = row_sums<A, X, 2, 2>;
+        if (kShape == 14) kernel = row_sums<A, X, 1, 4>;
+        if (kShape == 12) kernel = row_sums<A, X, 1, 2>;
+      }
+    };
+    if constexpr (kWidth<A> == 1) {
+      with_type<A, f16, bf16, float>(args.x.type, pick);
+    } else {
+      with_type<A, C>(args.x.type, pick);
+    }
+  }
+  const int team = power_of_two(ceil_div<int64_t>(packs, kPacksPerThread), kMinTeam, kMaxTeam);
+  const int threads = std::max(team, int{kThreads});
+  const int64_t tiles = ceil_div<int64_t>(args.rows, rows_per_team * threads / team);
   const int64_t chain = ceil_div<int64_t>(packs, team);
-  const int64_t blocks = int64_t{kRowBlocks} * queue.info().multiprocessors;
+  const int64_t blocks = int64_t{kRowBlocks} * kThreads / threads * queue.info().multiprocessors;
   // A second launch pays only where the rows alone leave most of the GPU idle, or run for long.
   const int64_t to_fill = std::min(chain / 8, (chain > 32 ? 4 * blocks : blocks / 2) / tiles);
   const int64_t wanted = std::max({int64_t{1}, to_fill, ceil_div<int64_t>(chain * N, kMaxChain)});
-  args.columns_per_split = round_up(ceil_div(chain, wanted), 2) * team * N;
+  args.columns_per_split = round_up(ceil_div(chain, wanted), 4) * team * N;
   const int64_t splits = ceil_div(args.columns, args.columns_per_split);
   args.splits = Divisor(splits);
   args.team_log2 = log2_of(team);
   // With alpha on the device, it is not yet known whether the matrix may be read.
-  args.prefetch = problem.alpha.data == nullptr && problem.alpha.value != 0 ? kPrefetch : 0;
+  args.prefetch = static_cast<int>(std::min<int64_t>(args.columns_per_split, 4 * team * N));
+  args.early_blocks = problem.alpha.data == nullptr && problem.alpha.value != 0
+                          ? (kPrefetch << 20) / (args.prefetch * kWidth<A> * rows_per_team * threads / team)
+                          : 0;
 
   const Scratch partials(queue, splits > 1 ? splits * args.rows * sizeof(C) : 0);
   args.target = SumTarget<C>(problem, partials.as<C>(), args.rows);
-  launch(aligned ? row_sums<A, true> : row_sums<A, false>, {tiles * splits, kThreads}, queue, args);
+  launch(kernel, {tiles * splits, threads}, queue, args);
   if (splits > 1) sum_partials(problem, partials.as<C>(), splits, queue);
 }
 

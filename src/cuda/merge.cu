@@ -9,7 +9,9 @@ namespace eaves::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kUnroll = 4;
+/// The parts that a thread has in flight: a listed one takes more registers to find.
+template <bool Stacked>
+constexpr int kUnroll = Stacked ? 8 : 4;
 /// The part table that travels as a kernel parameter. A longer one is first copied to scratch memory.
 constexpr int kTableWords = 320;
 
@@ -23,7 +25,8 @@ struct MergeArgs {
   int64_t packs;
   int64_t row_count;
   int64_t parts;
-  bool stacked;
+
+  bool listed;
   int64_t depth_stride[2];
   /// The natural logarithm of the base.
   double unit;
@@ -81,29 +84,32 @@ struct Merged {
     for (C& sum : sums) sum *= factor;
   }
 
-  /// Adds the parts first, first + step, and so on, as far as kUnroll of them exist.
+  /// Adds the parts first, first + step, and so on, as far as one batch of them exists.
   template <bool Stacked>
-  EAVES_DEVICE void add(const MergeArgs& args, const PartRow& stack, int64_t row, int64_t pack, int64_t first,
-                        int step) {
-    Values<C, kUnroll> lse;
-    Pack<T, N> raw[kUnroll]{};
-    DType types[kUnroll]{};
+  EAVES_DEVICE void add(const MergeArgs& args, int64_t row, int64_t pack, int64_t first, int step) {
+    constexpr int U = kUnroll<Stacked>;
+    const int count = at_most(args.parts - first, U * step);
+    Values<C, U> lse;
+    Pack<T, N> raw[U]{};
+    DType types[U]{};
+    PartRow part(args, 0, row);
+    part.offsets[0] += first * args.depth_stride[0];
+    part.offsets[1] += first * args.depth_stride[1];
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      const int64_t index = first + u * step;
-      lse[u] = -kInfinity<C>;
-      if (index >= args.parts) continue;
-      const PartRow part = Stacked ? stack : PartRow(args, index, row);
-      const int64_t depth = Stacked ? index : 0;
-      lse[u] = static_cast<const C*>(part.lse)[part.offsets[1] + depth * args.depth_stride[1]];
+    for (int u = 0; u < U; ++u) {
+      const bool exists = u * step < count;
+      if (!Stacked && exists && args.listed) part = PartRow(args, first + u * step, row);
+      lse[u] = exists ? static_cast<const C*>(part.lse)[part.offsets[1]] : -kInfinity<C>;
       types[u] = part.value.type;
-      if (pack >= args.packs) continue;
       switch_value<T>(part.value.type, [&]<class V>(std::type_identity<V>) {
+        if (!exists || pack >= args.packs) return;
         const auto loaded = load<V, N>(static_cast<const V*>(part.value.data) + part.offsets[0] +
-                                       depth * args.depth_stride[0] + pack * (N > 1 ? N : part.feature_stride));
+                                       pack * (N > 1 ? N : part.feature_stride));
 #pragma unroll
         for (int w = 0; w < Pack<V, N>::kWords; ++w) raw[u].word[w] = loaded.word[w];
       });
+      part.offsets[0] += step * args.depth_stride[0];
+      part.offsets[1] += step * args.depth_stride[1];
     }
     const auto unit = static_cast<C>(args.unit);
     C peak = weights.peak;
@@ -111,7 +117,7 @@ struct Merged {
     for (const C value : lse) peak = std::isinf(value) ? peak : max_or_nan(peak, value);
     raise_peak(peak, unit);
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
+    for (int u = 0; u < U; ++u) {
       if (std::isinf(lse[u])) continue;
       const C weight = fast_exp((lse[u] - peak) * unit);
       weights.total += weight;
@@ -127,8 +133,9 @@ struct Merged {
   }
 };
 
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads, 3) merge_parts(const __grid_constant__ MergeArgs args) {
+template <class T, int N, bool Stacked>
+__global__ void __launch_bounds__(kThreads, kWidth<T> == 8 ? 2 : 3)
+    merge_parts(const __grid_constant__ MergeArgs args) {
   using C = Compute<T>;
   const int part_lanes = 1 << args.part_lanes_log2;
   const int part_lane = thread_index() & (part_lanes - 1);
@@ -141,16 +148,14 @@ __global__ void __launch_bounds__(kThreads, 3) merge_parts(const __grid_constant
   begin_kernel();
   admit_next_kernel();
 
-  const PartRow stack(args, 0, row);
   Merged<T, N> merged;
 #pragma unroll 1
   for (int64_t base = 0; base == 0 || base < args.packs; base += args.pack_lanes) {
     const int64_t pack = base + pack_lane;
     merged = {};
 #pragma unroll 1
-    for (int64_t part = part_lane; exists && part < args.parts; part += kUnroll * part_lanes) {
-      args.stacked ? merged.template add<true>(args, stack, row, pack, part, part_lanes)
-                   : merged.template add<false>(args, stack, row, pack, part, part_lanes);
+    for (int64_t part = part_lane; exists && part < args.parts; part += kUnroll<Stacked> * part_lanes) {
+      merged.template add<Stacked>(args, row, pack, part, part_lanes);
     }
     if (part_lanes > 1) {
       merged.raise_peak(reduce_lanes(merged.weights.peak, Max{}, part_lanes), unit);
@@ -226,7 +231,8 @@ void run(const MergeProblem& problem, const Queue& queue) {
                  problem.features / lanes,
                  problem.rows.count(),
                  std::ssize(problem.stacks) * problem.depth,
-                 problem.stacks.size() == 1,
+                 problem.stacks.size() != 1,
+
                  {},
                  problem.base_two ? std::numbers::ln2 : 1.0,
                  0,
@@ -234,13 +240,14 @@ void run(const MergeProblem& problem, const Queue& queue) {
                  nullptr,
                  {},
                  Indexer(problem.rows)};
-  if (args.stacked) std::ranges::copy(problem.stacks[0].depth_stride, args.depth_stride);
+  if (!args.listed) std::ranges::copy(problem.stacks[0].depth_stride, args.depth_stride);
   args.pack_lanes = static_cast<int>(std::clamp<int64_t>(args.packs, 1, kThreads));
   const int64_t to_fill =
       int64_t{2} * kThreads * queue.info().multiprocessors / (args.row_count * args.pack_lanes);
   const int most_lanes =
       std::min(int{kWarp}, static_cast<int>(std::bit_floor(static_cast<unsigned>(kThreads / args.pack_lanes))));
-  const int part_lanes = power_of_two(std::min(to_fill, ceil_div<int64_t>(args.parts, kUnroll)), 1, most_lanes);
+  const int part_lanes =
+      power_of_two(std::min(to_fill, ceil_div<int64_t>(args.parts, kUnroll<false>)), 1, most_lanes);
   args.part_lanes_log2 = log2_of(part_lanes);
 
   const std::vector<int64_t> table = table_of(problem);
@@ -255,9 +262,10 @@ void run(const MergeProblem& problem, const Queue& queue) {
     launch(upload, {1, kTableWords}, queue, words);
   }
 
-  const auto in_packs =
-      with_float(widest, []<class T>(std::type_identity<T>) { return merge_parts<T, kLanes<T>>; });
-  const auto in_elements = widest == DType::f64 ? merge_parts<double, 1> : merge_parts<float, 1>;
+  const auto in_packs = with_float(widest, [&]<class T>(std::type_identity<T>) {
+    return args.listed ? merge_parts<T, kLanes<T>, false> : merge_parts<T, kLanes<T>, true>;
+  });
+  const auto in_elements = widest == DType::f64 ? merge_parts<double, 1, false> : merge_parts<float, 1, false>;
   launch(lanes > 1 ? in_packs : in_elements,
          {ceil_div<int64_t>(args.row_count, kThreads / part_lanes / args.pack_lanes), kThreads}, queue, args);
 }

@@ -1,5 +1,6 @@
 // Strided copies: tiles through shared memory where the axes change order, and otherwise the map engine.
 
+#include "cuda/device/lookahead.cuh"
 #include "cuda/map.cuh"
 #include "cuda/plan/transpose.h"
 #include "problem/move.h"
@@ -15,6 +16,8 @@ struct Identity : PlainOp {
   EAVES_DEVICE Pack<T> operator()(const Pack<T> (&in)[1]) const { return in[0]; }
 };
 
+constexpr int kTilePrefetch = 0;  // H100
+
 struct TransposeArgs {
   struct Steps {
     Divisor count;
@@ -27,6 +30,7 @@ struct TransposeArgs {
   std::byte* out;
   Extent in_extent;
   bool out_aligned;
+  int prefetch;
   int rank;
   TileShape tile;
   Steps steps[kMaxAxes];
@@ -184,6 +188,21 @@ __global__ void __launch_bounds__(kTransposeThreads, 4) transpose(const __grid_c
   }
   const Tile tile(args.tile, in, out, misalignment(args.out + out));
   begin_kernel();
+  if (!Aligned && args.prefetch) {
+    const int packs = ceil_div(args.tile.in_elements.count, kLanes<T>);
+    const int done = 4 * small_quotient(kTransposeThreads, packs);
+    if (args.prefetch == 1) {
+      for (int i = done + thread_index(); i < args.tile.in_runs.count; i += kTransposeThreads)
+        prefetch_span(reinterpret_cast<const T*>(args.in + tile.in_runs[i].global), tile.in_runs[i].elements);
+    } else {
+      const int lines = packs / 4 + 1;
+      for (int i = done * lines + thread_index(); i < args.tile.in_runs.count * lines; i += kTransposeThreads) {
+        const int r = small_quotient(i, lines);
+        prefetch_to_l2(args.in + tile.in_runs[r].global +
+                       std::min((i - r * lines) * 64, (tile.in_runs[r].elements - 1) * kWidth<T>));
+      }
+    }
+  }
   scatter_input<T, Aligned>(args, tile);
   admit_next_kernel();
   __syncthreads();
@@ -200,6 +219,7 @@ void run(const MoveProblem& problem, const Queue& queue) {
                        static_cast<std::byte*>(problem.out),
                        extent_of(problem.in, problem.width, problem.axes, MoveProblem::kIn),
                        plan->out_aligned,
+                       kTilePrefetch,
                        plan->rank,
                        plan->tile,
                        {}};

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <bit>
 #include <limits>
 #include <mutex>
 #include <new>
@@ -15,6 +17,7 @@ namespace {
 
 constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
 constexpr int kPortableCluster = 8;
+constexpr int kMaxThreads = 1024;
 /// Left for the kernels' static shared memory.
 constexpr int kStaticSharedBytes = 16 * 1024;
 
@@ -46,6 +49,30 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+void allow_large_clusters(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allow large clusters");
+}
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserve shared memory");
+}
+
+/// For blocks that each fill a multiprocessor. It is smaller on a partitioned GPU.
+int largest_cluster(int shared_bytes) {
+  const auto* kernel = reinterpret_cast<const void*>(probe);
+  allow_large_clusters(kernel);
+  allow_shared_bytes(kernel, shared_bytes);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(2 * kPortableCluster);
+  config.blockDim = dim3(kMaxThreads);
+  config.dynamicSmemBytes = shared_bytes;
+  int blocks = 1;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "describe the device");
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(blocks, 1, 2 * kPortableCluster))));
+}
+
 DeviceInfo describe(int device) {
   const RelaxedCapture relaxed;
   cudaFuncAttributes built{};
@@ -60,10 +87,12 @@ DeviceInfo describe(int device) {
   }
   check(status, "load the kernels");
   const bool hopper = built.ptxVersion >= 90;
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes;
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
-          .max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes,
-          .max_threads = 1024,
-          .max_cluster = hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? kPortableCluster : 1,
+          .max_shared_bytes = shared_bytes,
+          .max_threads = kMaxThreads,
+          .max_cluster =
+              hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? largest_cluster(shared_bytes) : 1,
           .dependent_launch = hopper};
 }
 
@@ -138,9 +167,7 @@ void launch_kernel(const void* kernel, const Grid& grid, const Queue& queue, con
     throw DeviceError("the work needs " + std::to_string(grid.blocks) + " blocks, more than one launch holds");
   }
   if (grid.shared_bytes > kSharedBytesWithoutOptIn - kStaticSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               queue.info().max_shared_bytes),
-          "reserve shared memory");
+    allow_shared_bytes(kernel, queue.info().max_shared_bytes);
   }
   cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
@@ -154,6 +181,7 @@ void launch_kernel(const void* kernel, const Grid& grid, const Queue& queue, con
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
   }
+  if (grid.cluster > kPortableCluster) allow_large_clusters(kernel);
   if (grid.cluster > 1) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;

@@ -20,7 +20,7 @@ Axes<SoftmaxTask::kArrays> rows_as(const Axes<Arrays>& rows, const Array (&place
 
 bool try_kernels(const SoftmaxJob& job, const Queue& queue) {
   return try_packs(job, true, queue) || try_staged(job, queue) || try_packs(job, false, queue) ||
-         try_elements(job, queue);
+         try_abreast(job, queue) || try_elements(job, queue);
 }
 
 /// Reads the rows in slices, and then joins each row's slices into the given outputs: as a peak and an

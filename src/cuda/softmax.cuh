@@ -3,6 +3,7 @@
 // What the softmax kernels share. Each holds a slice of a row in registers, and they differ in how they
 // read and write it.
 
+#include "cuda/device/lookahead.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/plan/row_group.h"
 #include "problem/softmax.h"
@@ -44,8 +45,18 @@ struct SoftmaxTask {
   }
 };
 
+/// What a kernel is built for. The first two leave out masks and hiding, which cost registers and time.
+enum class Mode : std::uint8_t { plain, statistics, general };
+
 struct SoftmaxJob : SoftmaxTask {
   Axes<kArrays> rows;
+
+  [[nodiscard]] Mode mode() const {
+    if (stage == Stage::apply || scoring.mask.data != nullptr || scoring.causal ||
+        scoring.lengths.data != nullptr)
+      return Mode::general;
+    return writes_rows() ? Mode::plain : Mode::statistics;
+  }
 };
 
 struct SoftmaxArgs : SoftmaxTask {
@@ -56,6 +67,8 @@ struct SoftmaxArgs : SoftmaxTask {
   RowPlan group;
   Teams teams;
   int rows_per_block;
+  int64_t rows_ahead;
+  int64_t slices_ahead;
   Indexer<kArrays> rows;
 
   SoftmaxArgs(const SoftmaxJob& job, int64_t slice_columns)
@@ -67,6 +80,8 @@ struct SoftmaxArgs : SoftmaxTask {
         group{},
         teams{},
         rows_per_block(0),
+        rows_ahead(lookahead(job.columns * size_of(job.x.type))),
+        slices_ahead(rows_ahead > 1 ? 0 : lookahead(slice_columns * size_of(job.x.type))),
         rows(job.rows) {}
 };
 
@@ -87,6 +102,13 @@ struct Slice {
   /// The offset of the first column.
   [[nodiscard]] EAVES_DEVICE int64_t offset(const SoftmaxArgs& args, int array, int64_t stride = 1) const {
     return args.rows.offset(row, array) + index * args.slice * stride;
+  }
+
+  /// For contiguous rows.
+  template <class T>
+  EAVES_DEVICE void prefetch_later(const SoftmaxArgs& args) const {
+    const Slice later(args, row + (args.slices_ahead == 0 ? args.rows_ahead : 0), index + args.slices_ahead);
+    prefetch_span(static_cast<const T*>(args.x.data) + later.offset(args, SoftmaxTask::kX), later.count);
   }
 
   /// The leading columns that `causal` and `lengths` leave visible.
@@ -162,11 +184,11 @@ EAVES_DEVICE void write_statistics(const SoftmaxArgs& args, const Slice& slice, 
 
 /// Turns scores into results, and tells whether there are any to write. reduce(value, op) joins the
 /// threads that share one peak, and combine(partial) joins such sets into the row.
-template <bool Plain = false, class C, std::size_t K, class Reduce, class Combine>
+template <Mode M = Mode::general, class C, std::size_t K, class Reduce, class Combine>
 EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool leader, std::array<C, K>& scores,
                             int used, Reduce reduce, Combine combine) {
-  const bool logarithm = args.form == SoftmaxForm::log_softmax;
-  const bool given = !Plain && args.stage == Stage::apply;
+  const bool logarithm = M == Mode::statistics || args.form == SoftmaxForm::log_softmax;
+  const bool given = M == Mode::general && args.stage == Stage::apply;
   Partial<C> own{-kInfinity<C>, 0};
   C inverse = 0;
   if (given) {
@@ -191,13 +213,13 @@ EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool le
     row = combine(own);
     inverse = row.peak == -kInfinity<C> ? 0 : fast_exp(own.peak - row.peak) * fast_inverse(row.total);
   }
-  if (!Plain && !args.writes_rows()) {
+  if (M == Mode::statistics || (M == Mode::general && !args.writes_rows())) {
     if (leader && slice.exists) write_statistics(args, slice, row);
     return false;
   }
   if (logarithm) {
     const C row_shift = shift_for(row.peak);
-    const C log_total = row.peak == -kInfinity<C> ? 0 : std::log(row.total);
+    const C log_total = row.log_total();
     for_used<K>(used, [&](int k) { scores[k] = scores[k] - row_shift - log_total; });
   } else {
     for_used<K>(used, [&](int k) { scores[k] *= inverse; });
@@ -207,7 +229,10 @@ EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool le
 
 /// Each of these queues its kernel and returns true if the job's layout and length suit it.
 bool try_packs(const SoftmaxJob& job, bool only_if_snug, const Queue& queue);
+/// For rows that try_packs() could take if they were shorter.
+bool try_long(const SoftmaxJob& job, const Queue& queue);
 bool try_staged(const SoftmaxJob& job, const Queue& queue);
+bool try_abreast(const SoftmaxJob& job, const Queue& queue);
 bool try_elements(const SoftmaxJob& job, const Queue& queue);
 
 /// The columns in a slice of a row that is too long to hold, which try_elements() always accepts.

@@ -10,7 +10,7 @@ namespace eaves::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kElementThreads = 512;  // H100
+constexpr int kElementThreads = 256;  // H100
 /// A leaner kernel for short axes, so that more of its threads are resident.
 constexpr int kFewHeld = 8;
 constexpr int kStagedThreads = 128;
@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_elements(const __grid_con
     switch_float<C, false>(args.x.type, read);
   } else {
     read(std::type_identity<T>{});
+    if (comb.member == 0 && comb.step >= kWarp && args.x_stride == 1 && seen > 0) slice.prefetch_later<T>(args);
   }
   admit_next_kernel();
   apply_mask<T, C, K>(args, slice, comb, seen, scores);
@@ -89,33 +90,39 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_elements(const __grid_con
   });
 }
 
-template <class T>
-__global__ void __launch_bounds__(kStagedThreads, 5) softmax_staged(const __grid_constant__ SoftmaxArgs args) {
+/// A thread takes a run of neighbouring columns, so that its addresses differ by constants.
+template <class T, Mode M>
+__global__ void __launch_bounds__(kStagedThreads, M == Mode::plain ? 7 : 5)
+    softmax_staged(const __grid_constant__ SoftmaxArgs args) {
   using C = Compute<T>;
   constexpr int K = kHeld<C>;
   const int64_t first_row = block_index() * args.rows_per_block;
   const int rows = at_most(args.row_count - first_row, args.rows_per_block);
-  const Comb comb{args.teams.member(), args.teams.size()};
-  const int used = Comb{0, comb.step}.below(args.slice);
+  const int run = Comb{0, args.teams.size()}.below(args.slice);
+  const Comb comb{args.teams.member() * run, 1};
+  const T* x = static_cast<const T*>(args.x.data) + first_row * args.slice;
   begin_kernel();
-  T* staged =
-      stage(dynamic_shared(), static_cast<const T*>(args.x.data) + first_row * args.slice, rows * args.slice);
+  T* staged = stage(dynamic_shared(), x, rows * args.slice);
+  if (thread_index() == 0) {
+    prefetch_span(x + args.rows_ahead * args.slice,
+                  at_most(args.row_count - first_row - args.rows_ahead, rows) * args.slice);
+  }
   admit_next_kernel();
   finish_staging();
 
-  const auto reduce = [&](C value, auto op) { return reduce_lanes(value, op, comb.step); };
+  const auto reduce = [&](C value, auto op) { return reduce_lanes(value, op, args.teams.size()); };
 #pragma unroll 1
   for (int base = 0; base < rows; base += args.teams.count()) {
     const Slice slice(args, first_row + base + args.teams.team(), 0);
     T* row = staged + (base + args.teams.team()) * args.slice + comb.member;
-    const int seen = comb.below(slice.visible(args));
-    Values<C, K> scores{};
-    read_scores<C, K>(args, row, comb.step, seen, used, scores);
-    apply_mask<T, C, K>(args, slice, comb, seen, scores);
-    if (!normalize(args, slice, comb.member == 0, scores, used, reduce, std::identity{})) continue;
-    const int held = comb.below(slice.count);
-    for_used<K>(used, [&](int k) {
-      if (k < held) store_value(row + k * comb.step, scores[k]);
+    const int held = std::min(run, slice.count - comb.member);
+    const int seen = M == Mode::plain ? held : std::min(run, slice.visible(args) - comb.member);
+    Values<C, K> scores;
+    read_scores<C, K>(args, row, 1, seen, run, scores);
+    if constexpr (M != Mode::plain) apply_mask<T, C, K>(args, slice, comb, seen, scores);
+    if (!normalize<M>(args, slice, comb.member == 0, scores, run, reduce, std::identity{})) continue;
+    for_used<K>(run, [&](int k) {
+      if (k < held) store_value(row + k, scores[k]);
     });
   }
   if (args.writes_rows())
@@ -155,7 +162,7 @@ bool try_staged(const SoftmaxJob& job, const Queue& queue) {
   args.rows_per_block =
       batch * static_cast<int>(std::min<int64_t>(spread, ceil_div<int>(kStagedRowsBytes, batch * row_bytes)));
   with_float(job.x.type, [&]<class T>(std::type_identity<T>) {
-    launch(softmax_staged<T>,
+    launch(job.mode() == Mode::plain ? softmax_staged<T, Mode::plain> : softmax_staged<T, Mode::general>,
            {ceil_div<int64_t>(args.row_count, args.rows_per_block), kStagedThreads,
             staged_bytes(args.rows_per_block * row_bytes)},
            queue, args);

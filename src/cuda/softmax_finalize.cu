@@ -11,8 +11,8 @@ constexpr int kThreads = 256;
 constexpr int kMaxThreads = 1024;
 constexpr int kUnroll = 8;
 /// The tiles that a thread should get, where rows are plentiful, before another joins it.
-constexpr int kTilesPerThread = 32;  // H100
-constexpr int kGroupedBlocks = 16;   // H100
+constexpr int kTilesPerThread = 64;  // H100
+constexpr int kGroupedBlocks = 8;    // H100
 
 /// One row's values in one array.
 struct Column {
@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(kMaxThreads) finalize_rows(const __grid_consta
 
 struct GroupedArgs : SoftmaxGroupedProblem {
   Divisor tile_columns;
+  int tiles_per_thread;
 };
 
 /// A group, and how it is cut into units of about equal work, each one turn of a block.
@@ -110,8 +111,8 @@ struct Group {
         static_cast<uint64_t>(rows) * tiles > static_cast<uint64_t>(room))
       return {};
     int team = 1;
-    while (team < kThreads && tiles > team * (rows * team < kThreads ? 1 : 2 * kUnroll) &&
-           (team < kWarp || rows * team < kThreads))
+    while (team < kThreads && tiles > team * (rows * team < kThreads ? 1 : args.tiles_per_thread) &&
+           (team < kThreads / 8 || rows * team < kThreads))
       team *= 2;
     const int team_log2 = __popc(team - 1);
     return {rows, tiles, peak_offset, total_offset, {team_log2, __popc(kThreads - 1) - team_log2}};
@@ -139,7 +140,7 @@ EAVES_DEVICE int64_t running_sum(int64_t value) {
 
 /// Every block numbers all the units, a block's worth of groups at a time, and takes them in rotation.
 template <class C>
-__global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 4 : 2)
     finalize_groups(const __grid_constant__ GroupedArgs args) {
   __shared__ C shared[kThreads];
   __shared__ Group groups[kThreads];
@@ -204,11 +205,11 @@ void run(const SoftmaxFinalizeProblem& problem, const Queue& queue) {
 
 void run(const SoftmaxGroupedProblem& problem, const Queue& queue) {
   // Every block reads all the sizes, so with many groups there are only as many blocks as are resident.
-  const int per_multiprocessor = problem.groups <= kThreads ? kGroupedBlocks : 3;
+  const int per_multiprocessor = problem.groups <= kThreads ? kGroupedBlocks : 4;
   const int64_t blocks = std::min<int64_t>(problem.groups + problem.peak.size / kThreads,
                                            per_multiprocessor * queue.info().multiprocessors);
   launch(problem.peak.array.type == DType::f64 ? finalize_groups<double> : finalize_groups<float>,
-         {blocks, kThreads}, queue, {problem, Divisor(problem.tile)});
+         {blocks, kThreads}, queue, {problem, Divisor(problem.tile), kTilesPerThread});
 }
 
 }  // namespace eaves::cuda

@@ -47,14 +47,19 @@ EAVES_DEVICE auto scores_of(const SoftmaxArgs& args, const Slice& slice, const S
   return scores;
 }
 
-/// Plain leaves out masks, hiding and the split form, which cost registers.
-template <class T, int Rows, int Packs, bool Plain>
+template <class T, int Rows, int Packs, Mode M>
 __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ SoftmaxArgs args) {
   using C = Compute<T>;
   constexpr int N = kLanes<T>;
+  constexpr bool kPlain = M != Mode::general;
   const RowGroup group(args.group);
   const auto slice_of = [&](int r) {
     if (args.slices.value() == 1) return Slice(args, group.slice(r, Rows), 0);
+    if (M == Mode::statistics && args.group.threads <= kWarp) {
+      // Neighbouring groups take one tile of neighbouring rows, whose statistics are neighbours too.
+      const auto [row_block, index] = args.slices.divide(block_index());
+      return Slice(args, group.slice_in(row_block), index);
+    }
     const auto [row, index] = args.slices.divide(group.slice(r, Rows));
     return Slice(args, row, index);
   };
@@ -67,13 +72,15 @@ __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ So
   for (int r = 0; r < Rows; ++r) {
     const Slice slice = slice_of(r);
     const T* x = static_cast<const T*>(args.x.data) + slice.offset(args, SoftmaxTask::kX);
-    visible[r] = Plain ? slice.count : slice.visible(args);
+    visible[r] = kPlain ? slice.count : slice.visible(args);
     if constexpr (Rows > 1) {
       places[r] = SlicePacks<T>(nullptr, group.member(), 0);
       packs[r][0] = places[r].first < visible[r] ? load(x + places[r].first) : Pack<T>{};
     } else {
       places[r] = SlicePacks<T>(x, group.member(), args.group.threads);
       places[r].read(x, visible[r], args.x_extent, packs[r]);
+      if (group.member() == 0 && args.group.threads >= kWarp && (kPlain || visible[r] == slice.count))
+        slice.prefetch_later<T>(args);
     }
   }
   admit_next_kernel();
@@ -87,8 +94,8 @@ __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ So
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
     const Slice slice = slice_of(r);
-    auto scores = scores_of<Plain>(args, slice, places[r], visible[r], packs[r]);
-    if (!normalize<Plain>(args, slice, group.member() == 0, scores, Packs * N, reduce, combine)) continue;
+    auto scores = scores_of<kPlain>(args, slice, places[r], visible[r], packs[r]);
+    if (!normalize<M>(args, slice, group.member() == 0, scores, Packs * N, reduce, combine)) continue;
     T* out = static_cast<T*>(args.out.data) + slice.offset(args, SoftmaxTask::kOut);
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
@@ -126,9 +133,15 @@ bool try_packs_of(const SoftmaxJob& job, bool only_if_snug, const Queue& queue) 
     if (!starts_aligned(mask.data, size_of(mask.type), job.rows, SoftmaxTask::kMask, N)) return false;
   }
 
-  const bool is_short = whole_packs && columns <= kWarp * N;
+  const Mode mode = job.mode();
+  const bool is_short = mode != Mode::statistics && whole_packs && columns <= kWarp * N;
   const RowShape shape{job.rows.count(), columns, N, is_short ? 1 : kPacks, aligned};
   const std::optional<RowPlan> plan = plan_rows(shape, device);
+  constexpr int kLongWidth = 2;   // H100
+  constexpr int kLongFrom = 512;  // H100
+  const bool crowded =
+      plan && plan->threads * plan->cluster > kLongFrom && shape.rows >= device.multiprocessors;
+  if ((!plan || (crowded && kWidth<T> <= kLongWidth)) && try_long(job, queue)) return true;
   if (!plan) return false;
   const bool snug =
       whole_packs && 4 * columns >= int64_t{3} * plan->threads * plan->cluster * shape.packs_per_thread * N;
@@ -138,13 +151,16 @@ bool try_packs_of(const SoftmaxJob& job, bool only_if_snug, const Queue& queue) 
   args.group = *plan;
   if (plan->cluster > 1) args.slices = Divisor(plan->cluster);
   const int64_t groups = args.row_count * args.slices.value() / plan->cluster;
-  const Scoring& scoring = job.scoring;
-  const bool plain = job.stage == Stage::whole && job.writes_rows() && scoring.mask.data == nullptr &&
-                     !scoring.causal && scoring.lengths.data == nullptr;
-  const auto for_long_rows = plain ? softmax_packs<T, 1, kPacks, true> : softmax_packs<T, 1, kPacks, false>;
-  const auto for_short_rows =
-      plain ? softmax_packs<T, kShortRows, 1, true> : softmax_packs<T, kShortRows, 1, false>;
-  launch(is_short ? for_short_rows : for_long_rows, plan->grid(groups, is_short ? kShortRows : 1), queue, args);
+  Grid grid = plan->grid(groups, is_short ? kShortRows : 1);
+  auto kernel =
+      is_short ? softmax_packs<T, kShortRows, 1, Mode::general> : softmax_packs<T, 1, kPacks, Mode::general>;
+  if (mode == Mode::plain) {
+    kernel = is_short ? softmax_packs<T, kShortRows, 1, Mode::plain> : softmax_packs<T, 1, kPacks, Mode::plain>;
+  } else if (mode == Mode::statistics) {
+    kernel = softmax_packs<T, 1, kPacks, Mode::statistics>;
+    if (plan->threads <= kWarp) grid.blocks = plan->grid(args.row_count).blocks * args.slices.value();
+  }
+  launch(kernel, grid, queue, args);
   return true;
 }
 

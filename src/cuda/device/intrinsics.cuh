@@ -47,6 +47,13 @@ EAVES_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// The same for a span of aligned 16-byte packs. Before sm_90 it does nothing.
+EAVES_DEVICE void prefetch_packs_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 /// The Grid's shared_bytes, aligned to 128. Only this shared memory can be reached across a cluster.
 EAVES_DEVICE std::byte* dynamic_shared() {
   extern __shared__ __align__(128) std::byte memory[];

@@ -36,6 +36,7 @@ struct Partial {
   [[nodiscard]] EAVES_DEVICE C total_under(C higher) const {
     return peak == -kInfinity<C> ? 0 : total * fast_exp(peak - higher);
   }
+  [[nodiscard]] EAVES_DEVICE C log_total() const { return peak == -kInfinity<C> ? 0 : std::log(total); }
   [[nodiscard]] EAVES_DEVICE C inverse() const { return peak == -kInfinity<C> ? 0 : 1 / total; }
 };
 

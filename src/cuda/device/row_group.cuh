@@ -22,8 +22,13 @@ class RowGroup {
   /// The number in the grid of this group's slice r, where each group takes `rows` of them.
   [[nodiscard]] EAVES_DEVICE int64_t slice(int r = 0, int rows = 1) const {
     if (plan_.threads > kWarp) return block_index();
+    return slice_in(block_index() * rows + r);
+  }
+
+  /// For groups of a warp or less: the number that this one would have in that block.
+  [[nodiscard]] EAVES_DEVICE int64_t slice_in(int64_t block) const {
     const int shift = __popc(plan_.threads - 1);
-    return (block_index() * rows + r) * (block_threads() >> shift) + (thread_index() >> shift);
+    return block * (block_threads() >> shift) + (thread_index() >> shift);
   }
 
   struct Place {

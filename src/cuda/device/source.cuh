@@ -19,6 +19,8 @@ class FlatOrder {
 
   [[nodiscard]] constexpr bool unit_stride() const { return indexer_.axis[0].stride[0] == 1; }
 
+  [[nodiscard]] constexpr bool contiguous() const { return indexer_.rank == 1 && unit_stride(); }
+
   [[nodiscard]] EAVES_DEVICE Place locate(int64_t index) const {
     const auto& inner = indexer_.axis[0];
     if (indexer_.rank == 1) return {index * inner.stride[0], inner.size.value() - index};

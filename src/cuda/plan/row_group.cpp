@@ -7,8 +7,8 @@ namespace {
 constexpr int kSharedBlockThreads = 128;  // H100
 /// The largest block that a row gets before it is spread over a cluster.
 constexpr int kPreferredThreads = 512;  // H100
-/// Two warps' worth of slots for the widest value that a row's threads exchange.
-constexpr int kExchangeBytes = 2 * kWarp * 16;
+/// Larger clusters are hard to place on a busy GPU.
+constexpr int kBusyCluster = 8;  // H100
 
 }  // namespace
 
@@ -30,13 +30,16 @@ std::optional<RowPlan> plan_rows(const RowShape& shape, const DeviceInfo& device
   if (threads_for(device.max_cluster) > device.max_threads) return std::nullopt;
 
   const int preferred = std::min<int>(kPreferredThreads, device.max_threads);
+  const auto is_enough = [&](int cluster) {
+    const int64_t threads = threads_for(cluster);
+    if (threads > device.max_threads) return false;
+    if (shape.rows * cluster < 4 * device.multiprocessors && threads > preferred) return false;
+    if (shape.rows * cluster < device.multiprocessors) return threads <= preferred / 2;
+    // One block that fills a multiprocessor beats two that must meet.
+    return threads <= preferred || cluster >= kBusyCluster || (cluster == 1 && threads > 3 * preferred / 2);
+  };
   int cluster = 1;
-  while (cluster < device.max_cluster) {
-    const bool idle_multiprocessors =
-        shape.rows * cluster < device.multiprocessors && threads_for(cluster) > preferred / 2;
-    if (threads_for(cluster) <= preferred && !idle_multiprocessors) break;
-    cluster *= 2;
-  }
+  while (cluster < device.max_cluster && !is_enough(cluster)) cluster *= 2;
   const auto threads =
       static_cast<int>(round_up<int64_t>(std::max<int64_t>(threads_for(cluster), kWarp + 1), kWarp));
   return RowPlan{threads, cluster, static_cast<int>(slice_for(cluster))};

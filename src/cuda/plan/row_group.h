@@ -16,6 +16,9 @@ struct RowPlan {
   /// The elements in a block's slice: a whole number of packs.
   int slice;
 
+  /// Two warps' worth of slots for the widest value that a row's threads exchange.
+  static constexpr int kExchangeBytes = 2 * kWarp * 16;
+
   [[nodiscard]] constexpr int lanes() const { return std::min(threads, int{kWarp}); }
   /// `rows` counts slices where rows are cut up without a cluster.
   [[nodiscard]] Grid grid(int64_t rows, int rows_per_group = 1) const;

@@ -6,7 +6,7 @@
 namespace eaves::cuda {
 namespace {
 
-constexpr int kMaxTileBytes = 32768;  // H100
+constexpr int kMaxTileBytes = 50000;  // H100
 constexpr int kMinTileBytes = 4096;
 /// Shared runs this long are gathered directly, if they are whole sectors and if they are not.
 constexpr int kLongAlignedRunBytes = 128;  // H100
@@ -64,7 +64,8 @@ Extents choose_extents(const MoveProblem& problem, const Chain& in, const Chain&
   const int64_t limit = std::clamp<int64_t>(problem.axes.count() * problem.width / (4 * device.multiprocessors),
                                             kMinTileBytes, kMaxTileBytes);
   Extents best{};
-  std::array<int, 2> run_bytes{kPackBytes, kPackBytes};
+  constexpr int kOutBias = 1;  // H100
+  std::array<int, 2> run_bytes{kPackBytes * kOutBias, kPackBytes};
   for (int turn = 0; run_bytes[0] <= limit; ++turn) {
     Extents extents;
     extents.fill(1);

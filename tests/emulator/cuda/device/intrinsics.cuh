@@ -24,6 +24,7 @@ void launch(void (*kernel)(Args), const Grid& grid, const Queue& queue, const Ar
 inline void begin_kernel() { emulator::note_begin_kernel(); }
 inline void admit_next_kernel() {}
 inline void prefetch_to_l2(const void* /*address*/) {}
+inline void prefetch_packs_to_l2(const void* /*address*/, int /*bytes*/) {}
 
 template <class T>
 T settled(T value) {
