@@ -77,7 +77,7 @@ void transpose_short_rows(std::byte* to, int64_t to_stride, const std::byte* fro
     for (int64_t next_column = 0; next_column < extent.columns; next_column += kSquare<U>) {
       const int64_t column = std::min(next_column, extent.columns - kSquare<U>);
       const std::byte* source = from + column * from_stride + row * kBytes<U>;
-      transpose_flat<U>([&](int i) { return source + i * from_stride; },
+      transpose_flat<U>([=](int i) { return source + i * from_stride; },
                         to + row * to_stride + column * kBytes<U>, to_stride);
     }
   }
@@ -213,6 +213,10 @@ void widen(Input from, Strides strides, Extent extent, C* to, int64_t pitch) {
     widen_dense(from, strides.row, extent, to, pitch);
     return;
   }
+  if (from.type == dtype_of<C> && extent.columns % kLanes<C> == 0) {
+    copy_grid(to, {pitch, 1}, from.data, strides, extent, kBytes<C>);
+    return;
+  }
   // A row's overhang must not land on a row already written, so tight rows are not cut into pieces.
   Extent piece = staged_piece(strides, extent);
   if (piece.columns < extent.columns && pitch < round_up(extent.columns, kLanes<C>)) piece.rows = 1;
@@ -233,6 +237,10 @@ void narrow(const C* from, int64_t pitch, Output to, Strides strides, Extent ext
   if (extent.rows == 0 || extent.columns == 0) return;
   if (strides.column == 1 || extent.columns == 1) {
     narrow_dense(from, pitch, to, strides.row, extent);
+    return;
+  }
+  if (to.type == dtype_of<C>) {
+    copy_grid(to.data, strides, from, {pitch, 1}, extent, kBytes<C>);
     return;
   }
   const Extent piece = staged_piece(strides, extent);

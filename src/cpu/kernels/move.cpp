@@ -5,11 +5,9 @@
 #include "problem/move.h"
 
 #include <numeric>
-#include <vector>
 
-#include "cpu/kernels/grid.h"
+#include "cpu/kernels/reorder.h"
 #include "cpu/kernels/stream.h"
-#include "cpu/kernels/transpose.h"
 #include "cpu/parallel.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,12 +25,9 @@ constexpr int64_t kStagedBytes = 1024;
 constexpr int64_t kTileBytes = 64 << 10;
 /// From here on the output is unlikely to be found in cache by whatever reads it next.
 constexpr int64_t kStreamingBytes = 8 << 20;
-/// What a reordering may read or write past a tile.
-constexpr int64_t kOverhangBytes = 2 * kDirectRunBytes;
 
 using PerAxis = std::array<int64_t, kMaxAxes>;
 using Order = std::array<int, kMaxAxes>;
-using Table = std::vector<std::uint16_t>;
 
 /// A copy with strides in bytes, where a short run that both arrays share has become the element.
 struct Nest {
@@ -61,11 +56,6 @@ struct Nest {
   }
 
   [[nodiscard]] int fastest(int array) const { return order[array][axes.rank - 1]; }
-
-  /// Whether an element can be a vector's lane.
-  [[nodiscard]] bool has_lanes() const {
-    return element <= 8 && std::has_single_bit(static_cast<unsigned>(element));
-  }
 
   [[nodiscard]] int64_t bytes_of(const PerAxis& box) const {
     return std::accumulate(box.begin(), box.begin() + axes.rank, element, std::multiplies<>());
@@ -129,154 +119,12 @@ void copy_box(const Nest& nest, const PerAxis& box, std::byte* to, const int64_t
   }
 }
 
-/// The input buffer's offset of each position along some of a tile's axes, in output order.
-Table offsets_along(const PerAxis& tile, const PerAxis& strides, int first_axis, int end_axis) {
-  Table table{0};
-  for (int axis = end_axis - 1; axis >= first_axis; --axis) {
-    const std::size_t inner = table.size();
-    table.resize(inner * tile[axis]);
-    for (std::size_t i = inner; i < table.size(); ++i) table[i] = table[i - inner] + strides[axis];
-  }
-  return table;
+TileLayout layout_of(const Nest& nest, const PerAxis& tile) {
+  TileLayout layout{{}, nest.fastest(kIn), nest.element};
+  const PerAxis strides = nest.dense_strides(tile, kIn);
+  for (int axis = 0; axis < nest.axes.rank; ++axis) push_axis(layout.axes, tile[axis], {strides[axis]});
+  return layout;
 }
-
-/// Takes a tile from the input's order to the output's, which is (plane, row, column): the row is the
-/// input's fastest axis. Stores overhang freely, but only onto what is written later.
-class Reordering {
- public:
-  /// Whether squares of registers are filled well enough to beat moving one element at a time.
-  static bool transposes(const Nest& nest, const PerAxis& tile) {
-    if (!nest.has_lanes()) return false;
-    const int axis = nest.fastest(kIn);
-    const int64_t columns = nest.dense_strides(tile, kOut)[axis] / nest.element;
-    return std::max(columns, tile[axis]) * nest.element >= 24 && columns * tile[axis] >= 96;
-  }
-
-  Reordering(const Nest& nest, const PerAxis& tile) : element_(nest.element) {
-    const PerAxis strides = nest.dense_strides(tile, kIn);
-    if (!transposes(nest, tile)) {
-      sources_ = offsets_along(tile, strides, 0, nest.axes.rank);
-      static constexpr std::array kByLog2 = {gather<1>,  gather<2>,  gather<4>,  gather<8>,
-                                             gather<16>, gather<32>, gather<64>, gather<128>};
-      kernel_ = kByLog2[std::bit_width(static_cast<unsigned>(element_ - 1))];
-      return;
-    }
-    const int axis = nest.fastest(kIn);
-    planes_ = offsets_along(tile, strides, 0, axis);
-    sources_ = offsets_along(tile, strides, axis + 1, nest.axes.rank);
-    extent_ = {tile[axis], std::ssize(sources_)};
-    sources_.resize(sources_.size() + kLineBytes);
-    with_width(element_, [&]<class U>(std::type_identity<U>) {
-      if (const Function channels = channel_kernel<U>(); channels != nullptr) {
-        kernel_ = channels;
-      } else if (extent_.columns < kLanes<U> &&
-                 (extent_.rows > extent_.columns || 2 * extent_.columns < kLanes<U>)) {
-        kernel_ = transpose_narrow<U>;
-      } else {
-        constexpr int kFew = std::min(4, kSquare<U>);
-        kernel_ = extent_.rows <= kFew ? transpose_wide<U, kFew> : transpose_wide<U, kSquare<U>>;
-      }
-    });
-  }
-
-  void operator()(const std::byte* from, std::byte* to) const { kernel_(*this, from, to); }
-
- private:
-  using Function = void (*)(const Reordering&, const std::byte*, std::byte*);
-
-  /// The kernel for two to four channels, if that is what the tile holds.
-  template <class U>
-  [[nodiscard]] Function channel_kernel() const {
-    if constexpr (sizeof(U) < 8) {
-      constexpr std::array<Function, 3> kSplit = {split_channels<U, 2>, split_channels<U, 3>,
-                                                  split_channels<U, 4>};
-      constexpr std::array<Function, 3> kJoin = {join_channels<U, 2>, join_channels<U, 3>, join_channels<U, 4>};
-      if (extent_.columns >= 2 && extent_.columns <= 4) return kJoin[extent_.columns - 2];
-      bool splits = extent_.rows >= 2 && extent_.rows <= 4;
-      for (int64_t i = 0; splits && i < extent_.columns; ++i)
-        splits = sources_[i] == i * extent_.rows * kBytes<U>;
-      if (splits) return kSplit[extent_.rows - 2];
-    }
-    return nullptr;
-  }
-
-  template <class U, int Rows>
-  static void split_channels(const Reordering& self, const std::byte* from, std::byte* to) {
-    const int64_t pitch = self.extent_.columns * kBytes<U>;
-    for (const std::uint16_t plane : self.planes_) {
-      for (int64_t at = (pitch - 1) / kLanes<std::uint8_t> * kLanes<std::uint8_t>; at >= 0;
-           at -= kLanes<std::uint8_t>) {
-        deinterleave<U, Rows>(from + plane + Rows * at, to + at, pitch);
-      }
-      to += Rows * pitch;
-    }
-  }
-
-  template <class U, int Columns>
-  static void join_channels(const Reordering& self, const std::byte* from, std::byte* to) {
-    const int64_t bytes = self.extent_.rows * kBytes<U>;
-    const std::uint16_t* sources = self.sources_.data();
-    for (const std::uint16_t plane : self.planes_) {
-      for (int64_t at = 0; at < bytes; at += kLanes<std::uint8_t>) {
-        interleave<U, Columns>([&](int i) { return from + plane + sources[i] + at; }, to + Columns * at);
-      }
-      to += Columns * bytes;
-    }
-  }
-
-  template <int64_t Bytes>
-  static void gather(const Reordering& self, const std::byte* from, std::byte* to) {
-    const int64_t element = Bytes <= 2 ? Bytes : self.element_;
-    const std::uint16_t* sources = self.sources_.data();
-    const int64_t count = std::ssize(self.sources_);
-    HWY_UNROLL(4)
-    for (int64_t i = 0; i < count; ++i) move_bytes<Bytes>(to + i * element, from + sources[i]);
-  }
-
-  /// Whole vectors out, `Rows` rows at a time. The last columns go first, as they overhang the next row.
-  template <class U, int Rows>
-  static void transpose_wide(const Reordering& self, const std::byte* from, std::byte* to) {
-    const Extent extent = self.extent_;
-    const int64_t pitch = extent.columns * kBytes<U>;
-    for (const std::uint16_t plane : self.planes_) {
-      for (int64_t row = 0; row < extent.rows; row += Rows) {
-        const std::byte* source = from + plane + row * kBytes<U>;
-        for (int64_t column = (extent.columns - 1) / kLanes<U> * kLanes<U>; column >= 0; column -= kLanes<U>) {
-          const std::uint16_t* sources = self.sources_.data() + column;
-          std::byte* target = to + row * pitch + column * kBytes<U>;
-          transpose_tall<U, Rows>([&](int i) { return source + sources[i]; },
-                                  [&](int i) { return target + i * pitch; });
-        }
-      }
-      to += extent.rows * pitch;
-    }
-  }
-
-  /// Whole vectors in and 16 bytes out, for few columns.
-  template <class U>
-  static void transpose_narrow(const Reordering& self, const std::byte* from, std::byte* to) {
-    const Extent extent = self.extent_;
-    const int64_t pitch = extent.columns * kBytes<U>;
-    for (const std::uint16_t plane : self.planes_) {
-      for (int64_t row = 0; row < extent.rows; row += kLanes<U>) {
-        const std::byte* source = from + plane + row * kBytes<U>;
-        for (int64_t column = (extent.columns - 1) / kSquare<U> * kSquare<U>; column >= 0;
-             column -= kSquare<U>) {
-          const std::uint16_t* sources = self.sources_.data() + column;
-          std::byte* target = to + row * pitch + column * kBytes<U>;
-          transpose_flat<U>([&](int i) { return source + sources[i]; }, target, pitch);
-        }
-      }
-      to += extent.rows * pitch;
-    }
-  }
-
-  Function kernel_ = nullptr;
-  int64_t element_;
-  Extent extent_{};
-  Table planes_;
-  Table sources_;
-};
 
 /// Calls body(to, from, box) for the tiles from `begin` to `end`.
 template <class Body>
@@ -326,18 +174,22 @@ void move_directly(const MoveProblem& problem, const Nest& nest) {
 
 void move_through_buffers(const MoveProblem& problem, const Nest& nest) {
   PerAxis tile = choose_tile(nest, kTileBytes);
-  if (!Reordering::transposes(nest, tile)) tile = choose_tile(nest, kTileBytes / 2);
+  if (!Reordering::transposes(layout_of(nest, tile))) {
+    // Where both arrays are dense over a small tile, that tile loses nothing and its table stays in L1.
+    constexpr int64_t kLongRunBytes = 4096;
+    const PerAxis small = tile_with_runs(nest, kLongRunBytes);
+    tile = nest.bytes_of(small) <= 2 * kLongRunBytes
+               ? small
+               : choose_tile(nest, nest.element > 2 ? kTileBytes : kTileBytes / 2);
+  }
   const Axes<2> tiles = tiles_of(nest, tile);
   const PerAxis in_strides = nest.dense_strides(tile, kIn);
   const PerAxis out_strides = nest.dense_strides(tile, kOut);
-  const Reordering reorder(nest, tile);
+  const Reordering reorder(layout_of(nest, tile), tiles.count());
   const int64_t bytes = nest.bytes_of(tile);
-  // A transposition rounds the rows of the last plane up to a whole vector of them.
-  const int64_t overhang =
-      kOverhangBytes + std::max(16 * out_strides[nest.fastest(kIn)], kLineBytes * kLineBytes);
   parallel_for(tiles.count(), 3 * bytes, [&](int64_t begin, int64_t end) {
-    const Buffer<std::byte> gathered(bytes + kOverhangBytes);
-    const Buffer<std::byte> reordered(bytes + overhang);
+    const Buffer<std::byte> gathered(bytes + Reordering::kReadOverhang);
+    const Buffer<std::byte> reordered(bytes + reorder.write_overhang());
     for_each_tile(problem, nest, tile, tiles, begin, end,
                   [&](std::byte* to, const std::byte* from, const PerAxis& box) {
                     copy_box(nest, box, gathered.data(), in_strides.data(), from, nest.axes.stride[kIn]);
@@ -350,7 +202,7 @@ void move_through_buffers(const MoveProblem& problem, const Nest& nest) {
 /// Sorts the axes into those along which the input is dense, those along which the output is, and the rest.
 bool move_streaming(const MoveProblem& problem, const Nest& nest) {
   constexpr int64_t kLongEnough = 4096;
-  if (!nest.has_lanes()) return false;
+  if (!is_lane(nest.element)) return false;
   Transposition transposition{static_cast<std::byte*>(problem.out),
                               static_cast<const std::byte*>(problem.in),
                               nest.element,

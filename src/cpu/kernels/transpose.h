@@ -76,9 +76,9 @@ HWY_API void store_blocks(D /*d*/, const hn::Vec<D> (&rows)[Side], std::byte* to
 }  // namespace detail
 
 /// Reads a whole vector from each of kSquare<U> rows, at from(row), and writes the columns in turn,
-/// `pitch` bytes apart.
+/// `pitch` bytes apart. Inlined into a loop, it would have GCC keep and spill a pointer per store.
 template <class U, class From>
-HWY_API void transpose_flat(const From& from, std::byte* to, int64_t pitch) {
+HWY_NOINLINE HWY_FLATTEN void transpose_flat(const From from, std::byte* to, int64_t pitch) {
   Vec<U> rows[kSquare<U>];
   HWY_UNROLL(16)
   for (int i = 0; i < kSquare<U>; ++i) rows[i] = detail::load_lanes(Tag<U>(), from(i), Whole{});
