@@ -84,7 +84,7 @@ void transpose_short_rows(std::byte* to, int64_t to_stride, const std::byte* fro
 }
 
 template <class C, class Lanes>
-HWY_API Vec<C> load_mask(const bool* from, Lanes lanes) {
+HWY_INLINE HWY_FLATTEN Vec<C> load_mask(const bool* from, Lanes lanes) {
   const hn::Rebind<std::int32_t, Tag<C>> d32;
   const auto bytes = detail::load_lanes(hn::Rebind<std::uint8_t, Tag<C>>(), from, lanes);
   const hn::RebindToFloat<decltype(d32)> df;

@@ -32,7 +32,7 @@ struct Mapping {
 };
 
 template <MapOp Op, class C, class T, class Lanes>
-HWY_API Vec<C> evaluate(Vec<C> alpha, const T* a, const T* b, int64_t i, Lanes lanes) {
+HWY_INLINE HWY_FLATTEN Vec<C> evaluate(Vec<C> alpha, const T* a, const T* b, int64_t i, Lanes lanes) {
   const Vec<C> x = load<C>(a + i, lanes);
   if constexpr (Op == MapOp::scale) {
     return hn::Mul(alpha, x);

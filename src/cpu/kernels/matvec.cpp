@@ -183,7 +183,8 @@ void store_outputs(const MatvecProblem& problem, int64_t first, int64_t outputs,
 
 /// Sums `Width` vectors of columns down a matrix that is in cache, in registers.
 template <int Width, class C, class Lanes>
-HWY_API void sum_columns(const C* a, int64_t stride, int64_t rows, const C* x, C* sums, Lanes lanes) {
+HWY_INLINE HWY_FLATTEN void sum_columns(const C* a, int64_t stride, int64_t rows, const C* x, C* sums,
+                                        Lanes lanes) {
   constexpr int kWays = Width == 1 ? 4 : 2;
   Vec<C> results[kWays * Width];
   HWY_UNROLL(8)

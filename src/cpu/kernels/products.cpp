@@ -33,7 +33,7 @@ class GroupLookahead {
 
 /// The sum of a vector's 16-byte blocks.
 template <class V>
-HWY_API auto sum_blocks(V v) {
+HWY_INLINE HWY_FLATTEN auto sum_blocks(V v) {
   if constexpr (sizeof(V) == 16) {
     return v;
   } else {
@@ -44,7 +44,7 @@ HWY_API auto sum_blocks(V v) {
 
 /// Stores the sum of each vector's lanes, sharing the shuffles among them.
 template <class C>
-HWY_API void store_sums(const Vec<C> (&sums)[kGroup], C* to) {
+HWY_INLINE HWY_FLATTEN void store_sums(const Vec<C> (&sums)[kGroup], C* to) {
   const auto fold = [](Vec<C> a, Vec<C> b) {
     return hn::Add(hn::InterleaveLower(Tag<C>(), a, b), hn::InterleaveUpper(Tag<C>(), a, b));
   };

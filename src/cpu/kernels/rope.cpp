@@ -20,7 +20,7 @@ constexpr int64_t kAngleElements = 4096;
 /// Taylor's series in x * x, highest power first, of cos x (`Odd` = 0) or sin x / x (1), to the last bit
 /// for |x| <= pi / 4.
 template <int Odd, class C>
-HWY_API Vec<C> taylor(Vec<C> square) {
+HWY_INLINE HWY_FLATTEN Vec<C> taylor(Vec<C> square) {
   constexpr int kTerms = std::is_same_v<C, float> ? 6 : 9;
   Vec<C> sum = splat<C>(1);
   HWY_UNROLL(8)

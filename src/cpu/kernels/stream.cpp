@@ -20,12 +20,11 @@ constexpr int64_t kStreamedRows = 1024;
 /// The stretch of those rows that one task writes.
 constexpr int64_t kStreamedBytes = 4096;
 
-HWY_API void stream_line(std::byte* to, const std::byte* from) {
+HWY_INLINE HWY_FLATTEN void stream_line(std::byte* to, const std::byte* from) {
   const Tag<std::uint32_t> d;
   HWY_UNROLL(4)
   for (int64_t i = 0; i < kLineBytes; i += kLanes<std::uint8_t>) {
-    hn::Stream(detail::load_lanes(d, from + i, Whole{}), d,
-               static_cast<std::uint32_t*>(static_cast<void*>(to + i)));
+    hn::Stream(detail::load_lanes(d, from + i, Whole{}), d, reinterpret_cast<std::uint32_t*>(to + i));
   }
 }
 
