@@ -150,10 +150,10 @@ __global__ void __launch_bounds__(kPlainThreads)
   }
 }
 
-BandKernel kernel_for(const MatmulSoftmaxProblem& problem) {
+BandKernel kernel_for(const MatmulSoftmaxProblem& problem, const DeviceInfo& device) {
   return with_float(problem.type, [&]<class T>(std::type_identity<T>) -> BandKernel {
     if constexpr (kWidth<T> == 2) {
-      if (problem.k <= kMaxTensorDepth) return tensor_band_kernel<T>(problem);
+      if (problem.k <= kMaxTensorDepth) return tensor_band_kernel<T>(problem, device);
     }
     return {matmul_softmax_plain<T>, kScoreTileColumns, kPlainThreads, 0};
   });
@@ -189,7 +189,7 @@ void run(const MatmulSoftmaxProblem& problem, const Queue& queue) {
   MatmulSoftmax args = describe(problem);
   if (try_one_pass(args, queue)) return;
 
-  const BandKernel chosen = kernel_for(problem);
+  const BandKernel chosen = kernel_for(problem, queue.info());
   const int64_t batches = problem.batches.count();
   const int64_t bands = ceil_div(problem.m, chosen.rows);
   args.band_rows = chosen.rows;

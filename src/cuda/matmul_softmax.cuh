@@ -143,7 +143,7 @@ inline constexpr int kMaxTensorDepth = 256;
 
 /// For 16-bit data with k up to kMaxTensorDepth.
 template <class T>
-BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem);
+BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
 
 /// Launches the kernel of one pass if it suits the problem, and tells whether it did. It sets the bands itself.
 bool try_one_pass(const MatmulSoftmax& args, const Queue& queue);

@@ -2,6 +2,6 @@
 
 namespace eaves::cuda {
 
-template BandKernel tensor_band_kernel<f16>(const MatmulSoftmaxProblem& problem);
+template BandKernel tensor_band_kernel<f16>(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
 
 }  // namespace eaves::cuda

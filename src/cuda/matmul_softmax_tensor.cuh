@@ -188,7 +188,7 @@ BandKernel band_kernel_of() {
 }
 
 template <class T>
-BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem) {
+BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device) {
   // Tuned on an H100.
   if (problem.scoring.mask.data != nullptr) {
     if (problem.k <= 64) return band_kernel_of<T, TensorShape<64, 1, 4, 3, 3>, true>();
@@ -196,7 +196,9 @@ BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem) {
     return band_kernel_of<T, TensorShape<256, 1, 4, 2, 2>, true>();
   }
   if (problem.k <= 64) return band_kernel_of<T, TensorShape<64, 2, 4, 3, 3>, false>();
-  if (problem.k <= 128) return band_kernel_of<T, TensorShape<128, 2, 4, 3, 2>, false>();
+  if (problem.k <= 128) return band_kernel_of<T, TensorShape<128, 2, 4, 2, 2>, false>();
+  const BandKernel tall = band_kernel_of<T, TensorShape<256, 2, 4, 2, 2>, false>();
+  if (tall.shared_bytes <= device.max_shared_bytes) return tall;
   return band_kernel_of<T, TensorShape<256, 1, 4, 2, 2>, false>();
 }
 
