@@ -8,19 +8,16 @@ namespace eaves::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMaxTeam = 128;  // H100
+constexpr int kMaxTeam = 256;  // on an H100
 constexpr int kMinTeam = 8;    // H100
-/// A thread's rows share each pack of x, which matters most where x is wider than the matrix.
-template <class A>
-constexpr int kRows = kWidth<A> == 1 ? 4 : 2;
-constexpr int kStagedRows = 4;
 /// The packs of a row that a thread should get before another thread joins in.
-constexpr int kPacksPerThread = 4;        // H100
-constexpr int kRowBlocks = 8;             // H100
-constexpr int kPrefetch = 0;              // H100
+constexpr int kPacksPerThread = 4;  // H100
+constexpr int kRowBlocks = 8;       // H100
+/// What the first blocks ask for before the kernel ahead of them has ended.
+constexpr int kEarlyMiB = 4;  // H100
+constexpr int kStagedRows = 4;
 constexpr int kStagedBytes = 16384;       // H100
-constexpr int kMaxStagedRowBytes = 1024;  // H100
-constexpr int kStagedPacks = 6;           // H100
+constexpr int kMaxStagedRowBytes = 3000;  // H100
 
 template <class A>
 struct RowArgs {
@@ -29,6 +26,8 @@ struct RowArgs {
   Input x;
   int64_t x_stride;
   bool x_in_packs;
+  /// No two loads share a sector, so the matrix need not pass through L1.
+  bool whole_sectors;
   int64_t rows;
   int64_t columns;
   int64_t row_stride;
@@ -80,8 +79,12 @@ EAVES_DEVICE void add_batch(const RowArgs<A>& args, const std::array<const A*, R
     if (u > 0 && at + u * step >= count) continue;
 #pragma unroll
     for (std::size_t r = 0; r < R; ++r) {
-      kAligned ? windows[u][r].assign(load(rows[r] + at + u * step))
-               : windows[u][r].read(rows[r] + at + u * step);
+      const A* source = rows[r] + at + u * step;
+      if constexpr (kAligned) {
+        windows[u][r].assign(args.whole_sectors ? std::bit_cast<Pack<A>>(load_once(source)) : load(source));
+      } else {
+        windows[u][r].read(source);
+      }
     }
     if constexpr (kAligned)
       vector[u] = load<X, kLanes<A>>(static_cast<const X*>(args.x.data) + begin + at + u * step);
@@ -121,9 +124,9 @@ EAVES_DEVICE void add_columns(const RowArgs<A>& args, const std::array<const A*,
 
 /// A team of threads takes R rows, or one split of them.
 template <class A, class X, int R, int Unroll>
-__global__ void __launch_bounds__(512) row_sums(const __grid_constant__ RowArgs<A> args) {
+__global__ void __launch_bounds__(kMaxTeam) row_sums(const __grid_constant__ RowArgs<A> args) {
   using C = Compute<A>;
-  __shared__ C shared[512 / kWarp][R];
+  __shared__ C shared[kMaxTeam / kWarp][R];
   const Teams teams{args.team_log2, 0};
   const auto [tile, split] = args.splits.divide(block_index());
   const int64_t first_row = (tile * teams.count() + teams.team()) * R;
@@ -235,32 +238,26 @@ void sum_rows_of(const MatvecProblem& problem, const Queue& queue) {
 
   const bool aligned = misalignment(args.a) == 0 && args.row_stride % N == 0;
   const int64_t packs = ceil_div<int64_t>(args.columns, N);
-  if (args.row_stride == args.columns && packs * kPackBytes <= kMaxStagedRowBytes &&
-      (!aligned || packs < kStagedPacks)) {
+  const bool fits_teams = aligned && packs >= kMinTeam - 2 && (packs >= 2 * kMinTeam || packs % 4 == 0);
+  if (args.row_stride == args.columns && packs * kPackBytes <= kMaxStagedRowBytes && !fits_teams) {
     return sum_staged_rows(args, queue);
   }
-  constexpr int kShape = 42;  // H100
+  // A team's rows share each pack of x. Shifted loads take twice the registers, so they are not unrolled.
   void (*kernel)(RowArgs<A>) = row_sums<A, void, 4, 1>;
   int rows_per_team = 4;
+  int team = power_of_two(packs / (4 * kPacksPerThread), 2 * kMinTeam, kThreads);
   if (aligned && args.x.data != nullptr && args.x_in_packs) {
-    const auto pick = [&]<class X>(std::type_identity<X>) {
-      kernel = row_sums<A, X, 4, 2>;
-      if constexpr (std::is_same_v<X, bf16> && !std::is_same_v<A, e5m2> || std::is_same_v<A, double>) {
-        rows_per_team = kShape / 10;
-        if (kShape == 41) kernel = row_sums<A, X, 4, 1>;
-        if (kShape == 24) kernel = row_sums<A, X, 2, 4>;
-        if (kShape == 22) kernel = row_sums<A, X, 2, 2>;
-        if (kShape == 14) kernel = row_sums<A, X, 1, 4>;
-        if (kShape == 12) kernel = row_sums<A, X, 1, 2>;
-      }
-    };
+    const auto pick = [&]<class X>(std::type_identity<X>) { kernel = row_sums<A, X, 2, 2>; };
     if constexpr (kWidth<A> == 1) {
       with_type<A, f16, bf16, float>(args.x.type, pick);
     } else {
       with_type<A, C>(args.x.type, pick);
     }
+    rows_per_team = 2;
+    team = power_of_two(ceil_div<int64_t>(packs, kPacksPerThread), kMinTeam, kMaxTeam);
+    args.whole_sectors =
+        team >= kWarp && misalignment(args.a, 64) == 0 && args.row_stride * kWidth<A> % 64 == 0;
   }
-  const int team = power_of_two(ceil_div<int64_t>(packs, kPacksPerThread), kMinTeam, kMaxTeam);
   const int threads = std::max(team, int{kThreads});
   const int64_t tiles = ceil_div<int64_t>(args.rows, rows_per_team * threads / team);
   const int64_t chain = ceil_div<int64_t>(packs, team);
@@ -275,7 +272,7 @@ void sum_rows_of(const MatvecProblem& problem, const Queue& queue) {
   // With alpha on the device, it is not yet known whether the matrix may be read.
   args.prefetch = static_cast<int>(std::min<int64_t>(args.columns_per_split, 4 * team * N));
   args.early_blocks = problem.alpha.data == nullptr && problem.alpha.value != 0
-                          ? (kPrefetch << 20) / (args.prefetch * kWidth<A> * rows_per_team * threads / team)
+                          ? (kEarlyMiB << 20) / (args.prefetch * kWidth<A> * rows_per_team * threads / team)
                           : 0;
 
   const Scratch partials(queue, splits > 1 ? splits * args.rows * sizeof(C) : 0);

@@ -1,6 +1,5 @@
 // Strided copies: tiles through shared memory where the axes change order, and otherwise the map engine.
 
-#include "cuda/device/lookahead.cuh"
 #include "cuda/map.cuh"
 #include "cuda/plan/transpose.h"
 #include "problem/move.h"
@@ -16,12 +15,10 @@ struct Identity : PlainOp {
   EAVES_DEVICE Pack<T> operator()(const Pack<T> (&in)[1]) const { return in[0]; }
 };
 
-constexpr int kTilePrefetch = 0;  // H100
-
 struct TransposeArgs {
   struct Steps {
     Divisor count;
-    int64_t extent;
+    int64_t step;
     int64_t last_start;
     int64_t in_stride;
     int64_t out_stride;
@@ -30,7 +27,8 @@ struct TransposeArgs {
   std::byte* out;
   Extent in_extent;
   bool out_aligned;
-  int prefetch;
+  int overlapping;
+
   int rank;
   TileShape tile;
   Steps steps[kMaxAxes];
@@ -139,8 +137,14 @@ EAVES_DEVICE void scatter_input(const TransposeArgs& args, const Tile& tile) {
   }
 }
 
+/// Whether another tile overlaps the start, and the end, of this one's output runs.
+struct Overlaps {
+  bool before;
+  bool after;
+};
+
 template <class T>
-EAVES_DEVICE void write_output(const TransposeArgs& args, const Tile& tile) {
+EAVES_DEVICE void write_output(const TransposeArgs& args, const Tile& tile, const Overlaps& overlaps) {
   const TileShape& shape = args.tile;
   const auto put = [&]<class Unit>(std::type_identity<Unit>, const Run& run, int at) {
     store_bits(
@@ -155,9 +159,12 @@ EAVES_DEVICE void write_output(const TransposeArgs& args, const Tile& tile) {
     const int index = small_quotient(i, packs);
     const Run run = tile.out_runs[index];
     const int at = head_of(run) + (i - index * packs) * kPackBytes;
-    if (at + kPackBytes <= shape.out_run_bytes) put(std::type_identity<Raw<kPackBytes>>{}, run, at);
+    const int sector = at - misalignment(args.out + run.global + at, kSectorBytes);
+    const int end = overlaps.after ? sector + kSectorBytes : at + kPackBytes;
+    if (end <= shape.out_run_bytes && (sector >= 0 || !overlaps.before))
+      put(std::type_identity<Raw<kPackBytes>>{}, run, at);
   }
-  if (args.out_aligned) return;
+  if (args.out_aligned || (overlaps.before && overlaps.after)) return;
 
   // The elements before a run's first whole pack and after its last.
   constexpr int kEdgeLanes = 2 * kLanes<T>;
@@ -177,36 +184,23 @@ __global__ void __launch_bounds__(kTransposeThreads, 4) transpose(const __grid_c
   int64_t in = 0;
   int64_t out = 0;
   int64_t index = block_index();
+  Overlaps overlaps{};
 #pragma unroll 1
   for (int i = 0; i < args.rank; ++i) {
     const TransposeArgs::Steps& steps = args.steps[i];
     const auto [outer, position] = steps.count.divide(index);
-    const int64_t start = std::min(position * steps.extent, steps.last_start);
+    const int64_t start = std::min(position * steps.step, steps.last_start);
+    if (i == args.overlapping) overlaps = {start > 0, start < steps.last_start};
     in += start * steps.in_stride;
     out += start * steps.out_stride;
     index = outer;
   }
   const Tile tile(args.tile, in, out, misalignment(args.out + out));
   begin_kernel();
-  if (!Aligned && args.prefetch) {
-    const int packs = ceil_div(args.tile.in_elements.count, kLanes<T>);
-    const int done = 4 * small_quotient(kTransposeThreads, packs);
-    if (args.prefetch == 1) {
-      for (int i = done + thread_index(); i < args.tile.in_runs.count; i += kTransposeThreads)
-        prefetch_span(reinterpret_cast<const T*>(args.in + tile.in_runs[i].global), tile.in_runs[i].elements);
-    } else {
-      const int lines = packs / 4 + 1;
-      for (int i = done * lines + thread_index(); i < args.tile.in_runs.count * lines; i += kTransposeThreads) {
-        const int r = small_quotient(i, lines);
-        prefetch_to_l2(args.in + tile.in_runs[r].global +
-                       std::min((i - r * lines) * 64, (tile.in_runs[r].elements - 1) * kWidth<T>));
-      }
-    }
-  }
   scatter_input<T, Aligned>(args, tile);
   admit_next_kernel();
   __syncthreads();
-  write_output<T>(args, tile);
+  write_output<T>(args, tile, overlaps);
 }
 
 }  // namespace
@@ -219,13 +213,14 @@ void run(const MoveProblem& problem, const Queue& queue) {
                        static_cast<std::byte*>(problem.out),
                        extent_of(problem.in, problem.width, problem.axes, MoveProblem::kIn),
                        plan->out_aligned,
-                       kTilePrefetch,
+                       plan->overlapping,
+
                        plan->rank,
                        plan->tile,
                        {}};
     for (int i = 0; i < plan->rank; ++i) {
       const TransposePlan::Steps& steps = plan->steps[i];
-      args.steps[i] = {Divisor(steps.count), steps.extent, steps.last_start, steps.in_stride, steps.out_stride};
+      args.steps[i] = {Divisor(steps.count), steps.step, steps.last_start, steps.in_stride, steps.out_stride};
     }
     launch(plan->in_aligned ? transpose<T, true> : transpose<T, false>,
            {plan->tiles, kTransposeThreads, Tile::bytes(plan->tile)}, queue, args);

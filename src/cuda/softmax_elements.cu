@@ -191,6 +191,7 @@ bool try_elements(const SoftmaxJob& job, const Queue& queue) {
       std::max(team * abreast, std::min<int>(device.max_threads, abreast > 1 ? kElementThreads : 128));
   SoftmaxArgs args(job, columns);
   args.teams = Teams::of(threads, team, abreast == 1);
+  args.rows_ahead *= 2;  // this kernel is slower to use what it asks for (H100)
   const Grid grid{ceil_div<int64_t>(args.row_count, threads / team) * args.slices.value(), threads};
   with_float(job.compute == DType::f64 ? DType::f64 : job.x.type, [&]<class T>(std::type_identity<T>) {
     launch(few ? softmax_elements<T, kFewHeld> : softmax_elements<T, kHeld<Compute<T>>>, grid, queue, args);

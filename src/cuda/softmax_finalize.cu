@@ -12,7 +12,7 @@ constexpr int kMaxThreads = 1024;
 constexpr int kUnroll = 8;
 /// The tiles that a thread should get, where rows are plentiful, before another joins it.
 constexpr int kTilesPerThread = 64;  // H100
-constexpr int kGroupedBlocks = 8;    // H100
+constexpr int kGroupedBlocks = 16;   // H100
 
 /// One row's values in one array.
 struct Column {

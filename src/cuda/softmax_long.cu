@@ -7,12 +7,13 @@
 namespace eaves::cuda {
 namespace {
 
-constexpr int kLongThreads = 256;  // H100
-constexpr int kSliceKiB = 56;      // H100
+constexpr int kMaxThreads = 512;
+/// Two such slices fit a multiprocessor.
+constexpr int kSliceBytes = 110 << 10;  // H100
 
 /// A thread copies and reads only its own packs, so the copies need no barrier.
 template <class T>
-__global__ void __launch_bounds__(512, 3) softmax_long(const __grid_constant__ SoftmaxArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, 3) softmax_long(const __grid_constant__ SoftmaxArgs args) {
   using C = Compute<T>;
   constexpr int N = kLanes<T>;
   const RowGroup group(args.group);
@@ -90,15 +91,14 @@ bool try_long(const SoftmaxJob& job, const Queue& queue) {
   const auto slice_bytes = [&](int cluster) {
     return round_up<int64_t>(ceil_div<int64_t>(job.columns * width, cluster), kPackBytes);
   };
-  constexpr int kLongCluster = 8;  // H100
+
   int cluster = 1;
-  while (cluster < std::min<int>(kLongCluster, device.max_cluster) && slice_bytes(cluster) > (kSliceKiB << 10))
-    cluster *= 2;
+  while (cluster < device.max_cluster && slice_bytes(cluster) > kSliceBytes) cluster *= 2;
   const int64_t shared_bytes = RowPlan::kExchangeBytes + slice_bytes(cluster) + kPackBytes;
   if (shared_bytes > device.max_shared_bytes) return false;
 
   const int threads =
-      std::min<int>(device.max_threads, slice_bytes(cluster) > (kSliceKiB << 10) ? 512 : kLongThreads);
+      std::min<int>(device.max_threads, slice_bytes(cluster) > kSliceBytes / 2 ? kMaxThreads : kMaxThreads / 2);
   SoftmaxArgs args(job, slice_bytes(cluster) / width);
   args.group = {threads, cluster, args.slice};
   args.slices = Divisor(cluster);

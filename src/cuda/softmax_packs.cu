@@ -137,11 +137,11 @@ bool try_packs_of(const SoftmaxJob& job, bool only_if_snug, const Queue& queue) 
   const bool is_short = mode != Mode::statistics && whole_packs && columns <= kWarp * N;
   const RowShape shape{job.rows.count(), columns, N, is_short ? 1 : kPacks, aligned};
   const std::optional<RowPlan> plan = plan_rows(shape, device);
-  constexpr int kLongWidth = 2;   // H100
-  constexpr int kLongFrom = 512;  // H100
+
+  constexpr int kCrowdedThreads = 512;  // H100
   const bool crowded =
-      plan && plan->threads * plan->cluster > kLongFrom && shape.rows >= device.multiprocessors;
-  if ((!plan || (crowded && kWidth<T> <= kLongWidth)) && try_long(job, queue)) return true;
+      plan && plan->threads * plan->cluster > kCrowdedThreads && shape.rows >= device.multiprocessors;
+  if ((!plan || (crowded && kWidth<T> == 2)) && try_long(job, queue)) return true;
   if (!plan) return false;
   const bool snug =
       whole_packs && 4 * columns >= int64_t{3} * plan->threads * plan->cluster * shape.packs_per_thread * N;

@@ -60,6 +60,15 @@ EAVES_DEVICE std::byte* dynamic_shared() {
   return memory;
 }
 
+/// 16 aligned bytes that will not be read again, kept out of L1.
+EAVES_DEVICE std::array<std::uint32_t, 4> load_once(const void* address) {
+  std::array<std::uint32_t, 4> words;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+  return words;
+}
+
 /// One 16-byte store, where the optimiser would split it to share code with a narrower path.
 EAVES_DEVICE void store_global(void* address, const std::uint32_t (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),

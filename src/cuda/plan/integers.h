@@ -13,6 +13,8 @@ using std::uint64_t;
 inline constexpr int kWarp = 32;
 /// The widest access that a thread can make.
 inline constexpr int kPackBytes = 16;
+/// The least that memory reads or writes.
+inline constexpr int kSectorBytes = 32;
 
 template <class T>
 constexpr T ceil_div(T value, std::type_identity_t<T> step) {

@@ -1,6 +1,7 @@
 #include "cuda/plan/transpose.h"
 
 #include <array>
+#include <limits>
 #include <numeric>
 
 namespace eaves::cuda {
@@ -12,7 +13,12 @@ constexpr int kMinTileBytes = 4096;
 constexpr int kLongAlignedRunBytes = 128;  // H100
 constexpr int kLongRunBytes = 2048;        // H100
 constexpr int kMaxInRunBytes = kWarp * kPackBytes;
-constexpr int kSectorBytes = 32;
+
+/// What a tile and a run cost beyond their bytes, in bytes.
+constexpr int kTileCost = 2048;        // H100
+constexpr int kRunCost = 24;           // H100
+constexpr int kRaggedReadCost = 40;    // H100
+constexpr int kRaggedWriteCost = 128;  // H100
 constexpr int kNoSwizzle = 24;
 
 using Extents = std::array<int64_t, kMaxAxes>;
@@ -32,6 +38,16 @@ struct Chain {
     }
   }
 
+  /// The elements in one of a tile's runs.
+  [[nodiscard]] double run(const Axes<2>& axes, const Extents& extents) const {
+    int64_t product = 1;
+    for (int i = 0; i < length; ++i) {
+      product *= extents[axis[i]];
+      if (extents[axis[i]] < axes.size[axis[i]]) break;
+    }
+    return static_cast<double>(product);
+  }
+
   /// The first axis that a tile does not cover whole, or -1.
   [[nodiscard]] int first_open(const Axes<2>& axes, const Extents& extents) const {
     for (int i = 0; i < length; ++i) {
@@ -49,6 +65,9 @@ void cover(const MoveProblem& problem, const Chain& chain, int bytes, Extents& e
     const int64_t size = problem.axes.size[axis];
     const int64_t wanted = ceil_div<int64_t>(bytes, run);
     int64_t extent = ceil_div(size, std::max<int64_t>(1, (size + wanted / 2) / wanted));
+    for (const int64_t nearby : {extent + 1, extent - 1}) {
+      if (size % extent != 0 && nearby > 1 && size % nearby == 0) extent = nearby;
+    }
     for (const int64_t boundary : {kSectorBytes, kPackBytes}) {
       const int64_t rounded = round_up(extent, boundary / std::gcd(boundary, run));
       if (8 * (rounded - extent) <= extent) extent = rounded;
@@ -59,23 +78,53 @@ void cover(const MoveProblem& problem, const Chain& chain, int bytes, Extents& e
   }
 }
 
+/// Whether runs of this array start within sectors.
+bool is_ragged(const MoveProblem& problem, int array) {
+  for (int axis = 0; axis < problem.axes.rank; ++axis) {
+    const int64_t stride = problem.axes.stride[array][axis] * problem.width;
+    if (stride > int64_t{8} * kSectorBytes && stride % kSectorBytes != 0) return true;
+  }
+  return false;
+}
+
+/// Walks the largest tiles that fit, from long input runs to long output runs, and keeps the cheapest.
 Extents choose_extents(const MoveProblem& problem, const Chain& in, const Chain& out,
                        const DeviceInfo& device) {
-  const int64_t limit = std::clamp<int64_t>(problem.axes.count() * problem.width / (4 * device.multiprocessors),
-                                            kMinTileBytes, kMaxTileBytes);
-  Extents best{};
-  constexpr int kOutBias = 1;  // H100
-  std::array<int, 2> run_bytes{kPackBytes * kOutBias, kPackBytes};
-  for (int turn = 0; run_bytes[0] <= limit; ++turn) {
+  const Axes<2>& axes = problem.axes;
+  const int limit = static_cast<int>(std::clamp<int64_t>(
+      axes.count() * problem.width / (4 * int64_t{device.multiprocessors}), kMinTileBytes, kMaxTileBytes));
+
+  const double read_cost = is_ragged(problem, MoveProblem::kIn) ? kRaggedReadCost : kRunCost;
+  const double write_cost = is_ragged(problem, MoveProblem::kOut) ? kRaggedWriteCost : kRunCost;
+  Extents best;
+  best.fill(1);
+  double least = std::numeric_limits<double>::infinity();
+  int in_bytes = static_cast<int>(std::bit_floor(static_cast<unsigned>(limit)));
+  for (int out_bytes = kPackBytes; out_bytes <= limit && in_bytes >= kPackBytes;) {
     Extents extents;
     extents.fill(1);
-    cover(problem, out, run_bytes[0], extents);
-    cover(problem, in, run_bytes[1], extents);
-    const int64_t bytes =
-        std::accumulate(extents.begin(), extents.end(), int64_t{problem.width}, std::multiplies{});
-    if (bytes > limit && turn > 0) break;
-    best = extents;
-    run_bytes[turn % 2] *= 2;
+    cover(problem, out, out_bytes, extents);
+    cover(problem, in, in_bytes, extents);
+    double bytes = problem.width;
+    double repeated = 1;
+    for (int axis = 0; axis < axes.rank; ++axis) {
+      bytes *= static_cast<double>(extents[axis]);
+      if (extents[axis] > 1)
+        repeated *= static_cast<double>(round_up(axes.size[axis], extents[axis])) /
+                    static_cast<double>(axes.size[axis]);
+    }
+    if (bytes > limit) {
+      in_bytes /= 2;
+      continue;
+    }
+    const double cost =
+        repeated * (1 + kTileCost / bytes +
+                    (read_cost / in.run(axes, extents) + write_cost / out.run(axes, extents)) / problem.width);
+    if (cost <= least) {
+      least = cost;
+      best = extents;
+    }
+    out_bytes *= 2;
   }
   return best;
 }
@@ -166,25 +215,40 @@ TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out,
   return tile;
 }
 
-/// Tiles that share sectors run close in time, so that the sectors meet in L2.
+/// Tiles that share sectors or pages run close in time: each next axis lengthens the shorter of the runs
+/// that the axes before it cover.
 void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, Extents extents,
                  TransposePlan& plan) {
   const Axes<2>& axes = problem.axes;
+  const int along_out = out.first_open(axes, extents);
+  const int run_bytes = plan.tile.out_run_bytes;
+  constexpr int kOverlapFrom = 192;  // H100
+  const bool overlap = along_out >= 0 && run_bytes >= kOverlapFrom && extents[along_out] >= 8 &&
+                       is_ragged(problem, MoveProblem::kOut);
+  plan.overlapping = -1;
   const auto add = [&](int axis) {
     if (axis < 0 || extents[axis] == axes.size[axis]) return;
-    const int64_t count = ceil_div(axes.size[axis], extents[axis]);
-    plan.steps[plan.rank++] = {count, extents[axis], axes.size[axis] - extents[axis],
-                               axes.stride[MoveProblem::kIn][axis] * problem.width,
+    int64_t step = extents[axis];
+    if (overlap && axis == along_out) {
+      step -= ceil_div<int64_t>(kSectorBytes, run_bytes / step);
+      plan.overlapping = plan.rank;
+    }
+    const int64_t last_start = axes.size[axis] - extents[axis];
+    const int64_t count = ceil_div(last_start, step) + 1;
+    plan.steps[plan.rank++] = {count, step, last_start, axes.stride[MoveProblem::kIn][axis] * problem.width,
                                axes.stride[MoveProblem::kOut][axis] * problem.width};
     plan.tiles *= count;
     extents[axis] = axes.size[axis];
   };
-  const int along_in = in.first_open(axes, extents);
-  add(out.first_open(axes, extents));
-  add(along_in);
+  const auto tiles_along = [&](int axis) { return axis < 0 ? 0 : axes.size[axis] / extents[axis]; };
   constexpr int kFarTiles = 256;  // H100
-  if (plan.rank == 2 && plan.steps[0].count > std::max<int64_t>(kFarTiles, plan.steps[1].count)) {
-    std::swap(plan.steps[0], plan.steps[1]);
+  const int along_in = in.first_open(axes, extents);
+  if (tiles_along(along_out) > std::max<int64_t>(kFarTiles, tiles_along(along_in))) add(along_in);
+  add(along_out);
+  add(along_in);
+  constexpr int kAlternate = 1;  // H100
+  for (int turn = 0; turn < axes.rank * kAlternate; ++turn) {
+    add((in.run(axes, extents) < out.run(axes, extents) ? in : out).first_open(axes, extents));
   }
   for (int axis = axes.rank - 1; axis >= 0; --axis) add(axis);
 }
@@ -195,7 +259,7 @@ bool aligned(const TransposePlan& plan, const void* data, const TileAxes& runs, 
   for (int i = 0; i < runs.rank; ++i) bits |= runs.axis[i].global_stride;
   for (int i = 0; i < plan.rank; ++i) {
     const TransposePlan::Steps& steps = plan.steps[i];
-    bits |= steps.extent * (steps.*stride) | steps.last_start * (steps.*stride);
+    bits |= steps.step * (steps.*stride) | steps.last_start * (steps.*stride);
   }
   return bits % kPackBytes == 0;
 }

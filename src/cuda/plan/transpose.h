@@ -55,7 +55,7 @@ struct TransposePlan {
   /// and a few elements are written twice with the same value.
   struct Steps {
     int64_t count;
-    int64_t extent;
+    int64_t step;
     int64_t last_start;
     int64_t in_stride;
     int64_t out_stride;
@@ -67,6 +67,9 @@ struct TransposePlan {
   /// Every run of that array is a whole number of aligned packs.
   bool in_aligned;
   bool out_aligned;
+  /// Writing part of a sector is slow. So along this entry of `steps`, if not -1, tiles overlap by a sector,
+  /// and write only whole ones where they meet.
+  int overlapping;
 };
 
 /// Nothing where tiles do not pay: the innermost runs are already long, or an array has no runs.

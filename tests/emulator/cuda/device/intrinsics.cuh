@@ -33,6 +33,13 @@ T settled(T value) {
 
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
+inline std::array<std::uint32_t, 4> load_once(const void* address) {
+  struct alignas(16) Aligned {
+    std::array<std::uint32_t, 4> words;
+  };
+  return static_cast<const Aligned*>(address)->words;
+}
+
 inline void store_global(void* address, const std::uint32_t (&words)[4]) {
   struct alignas(16) Aligned {
     std::array<std::uint32_t, 4> words;
