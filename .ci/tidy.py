@@ -33,9 +33,8 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
     if runtime := as_cuda.get(ROOT / "src/cuda/runtime.cu"):
         for twin in EMULATOR.rglob("*.cuh"):
             as_cuda[ROOT / "src" / twin.relative_to(EMULATOR)] = runtime
-    # No build with CUDA compiles these.
-    for file in ("src/cuda/absent.cpp", "tests/package/user.cpp"):
-        as_host[ROOT / file] = [f"-I{ROOT}/include", f"-I{ROOT}/src"]
+    # No build with CUDA compiles this one.
+    as_host[ROOT / "src/cuda/absent.cpp"] = [f"-I{ROOT}/include", f"-I{ROOT}/src"]
     return as_cuda | as_host
 
 

@@ -1,5 +1,7 @@
-"""Run by a Python that has nothing but the wheel and its dependencies."""
+"""Runs the README's example, in a Python that has nothing but the wheel and its dependencies."""
 
+import contextlib
+import io
 from pathlib import Path
 
 import numpy as np
@@ -9,5 +11,10 @@ import eaves
 package = Path(eaves.__file__).parent
 assert "site-packages" in package.parts, package
 assert (package / "py.typed").exists()
-np.testing.assert_allclose(eaves.softmax(np.log([1.0, 3.0])), [0.25, 0.75])
-print("The wheel works.")
+
+example = (Path(__file__).parents[2] / "README.md").read_text().split("```python\n")[1].split("```")[0]
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    exec(example, {})
+got, promised = (text.strip().strip("[]").split() for text in (printed.getvalue(), example.split("# ")[-1]))
+np.testing.assert_allclose(np.array(got, float), np.array(promised, float), rtol=1e-6)
+print("The wheel runs the README's example.")
