@@ -135,7 +135,11 @@ class RowExchange {
   EAVES_DEVICE explicit RowExchange(int cluster)
       : cluster_(cluster), rank_(static_cast<int>(blockIdx.x) % cluster) {
     if (cluster > 1) {
-      if (thread_index() < 2) mailbox(thread_index()).open();
+      // Two instructions, because compute-sanitizer sizes its table of barriers by counting them.
+      if (thread_index() == 0) {
+        mailbox(0).open();
+        mailbox(1).open();
+      }
       cluster_sync();
     }
     __syncthreads();
