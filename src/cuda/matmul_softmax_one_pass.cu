@@ -325,7 +325,7 @@ __global__ void __launch_bounds__(kOnePassWarps* kWarp)
           [&](float& x, int /*r*/, int /*c*/) { x = Weights::quick_weight(x, scale, kUsualShift); });
       if (!sees_all) scores.for_each([&](float& weight, int r, int c) { weight = seen(r, c) ? weight : 0; });
       totals = sum_rows();
-      for (const float total : totals) careful |= !(total >= 1 && total <= kLargestTotal);
+      for (const float total : totals) careful |= total < 1 || total > kLargestTotal || total != total;
       careful = __any_sync(kWholeWarp, careful);
     }
     if (careful) {

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
   MaskTile<T, Shape> mask(args, band);
   int stage = 0;
   // `use` follows the product with no branch between, so that the compiler can interleave the two.
-  const auto next_tile = [&](int position, int column, auto use) {
+  const auto next_tile = [&](int position, [[maybe_unused]] int column, auto use) {
     if constexpr (Masked) mask.read(column);
     wait_copies<Shape::kStages - 2>();
     __syncthreads();
