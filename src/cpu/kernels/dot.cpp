@@ -162,7 +162,7 @@ void run(const Nrm2Problem& problem) {
   const auto rescaled = wide ? sum_scaled_squares<double> : sum_scaled_squares<float>;
   const int64_t width = size_of(problem.type);
   const bool prefetches = problem.count * width > kCachedBytes;
-  const auto sums = sum_segments<Squares>(problem.count, width, [&](int64_t first, int64_t end) {
+  const auto sums = sum_segments<Squares>(problem.count, 2 * width, [&](int64_t first, int64_t end) {
     const Blocks x({problem.x, problem.type}, problem.stride);
     Squares total{};
     for (; first < end; first += kBlock) {

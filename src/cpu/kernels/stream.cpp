@@ -72,10 +72,8 @@ class StripWriter {
       const int64_t row = std::min(next, rows - kSide);
       const bool turns = row + kAhead >= rows;
       const std::byte* const* fetched = turns ? upcoming_ : sources_;
-      for (int64_t i = 0; i < kSide; ++i) {
-        __builtin_prefetch(fetched[i] + (row + kAhead - (turns ? rows : 0)) * kBytes<U>, 0, 2);
-        move_bytes<kLineBytes>(square[i], sources_[i] + row * kBytes<U>);
-      }
+      const int64_t fetched_at = (row + kAhead - (turns ? rows : 0)) * kBytes<U>;
+      for (int64_t i = 0; i < kSide; ++i) move_bytes<kLineBytes>(square[i], sources_[i] + row * kBytes<U>);
       for (int64_t part = 0; part < kSide; part += kSquare<U>) {
         for (int64_t lane = 0; lane < kSide; lane += kLanes<U>) {
           transpose_tall<U>([&](int i) { return square[lane + i] + part * kBytes<U>; },
@@ -83,10 +81,17 @@ class StripWriter {
         }
         // The last square may overlap the one before, whose rows must not be carried twice.
         for (int64_t i = std::max<int64_t>(0, next - row - part); i < kSquare<U>; ++i) {
+          __builtin_prefetch(fetched[part + i] + fetched_at, 0, 2);
+          if (stores) fetch_edge(std::min(row + part + i + 8, rows - 1), column);
           write_line(row + part + i, column, lines[i], streams, stores);
         }
       }
     }
+  }
+
+  HWY_INLINE void fetch_edge(int64_t row, int64_t column) const {
+    prefetch(targets_[row], column * kBytes<U>);
+    prefetch(targets_[row], column * kBytes<U> + kLineBytes - 1);
   }
 
   HWY_INLINE void write_line(int64_t row, int64_t column, std::byte* pair, bool streams, bool stores) {
