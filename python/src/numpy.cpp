@@ -122,7 +122,12 @@ class Cupy final : public NumpyLike {
     const auto leave = [&] { device.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
     device.attr("__enter__")();
     try {
-      nb::object array = empty_on_current_device(like, shape, dtype);
+      const nb::object type = dtype.is_valid() ? nb::borrow(dtype) : like.object.attr("dtype");
+      // CuPy allocates no fp8, but can view bytes as it.
+      const bool one_byte = nb::cast<int>(type.attr("itemsize")) == 1;
+      nb::object array =
+          empty_on_current_device(like, shape, one_byte ? nb::handle(nb::str("uint8")) : nb::handle(type));
+      if (one_byte) array = array.attr("view")(type);
       leave();
       return array;
     } catch (const nb::python_error&) {

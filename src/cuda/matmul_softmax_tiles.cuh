@@ -52,7 +52,9 @@ EAVES_DEVICE void stage_patch(T* staged, const Patch<T>& patch) {
   const int64_t step = kRowStep * patch.row_stride;
   staged += first_row * Shape::pitch(Columns) + column;
   const T* from = patch.data + first_row * patch.row_stride + column * patch.column_stride;
-  if (patch.in_packs && patch.rows >= Rows) {
+  // An asynchronous copy must not name a pack that the array ends within.
+  const bool in_packs = patch.in_packs && count % kLanes<T> == 0;
+  if (in_packs && patch.rows >= Rows) {
 #pragma unroll
     for (int row = 0; row < Rows; row += kRowStep, from += step) {
       copy_async_padded(staged + row * Shape::pitch(Columns), from, count * kWidth<T>);
@@ -62,7 +64,7 @@ EAVES_DEVICE void stage_patch(T* staged, const Patch<T>& patch) {
 #pragma unroll 1
   for (int row = 0; row < Rows; row += kRowStep, from += step, staged += kRowStep * Shape::pitch(Columns)) {
     const int present = first_row + row < patch.rows ? count : 0;
-    if (patch.in_packs) {
+    if (in_packs && present > 0) {
       copy_async_padded(staged, from, present * kWidth<T>);
     } else {
       store(staged, load_some(from, 0, present, patch.column_stride));

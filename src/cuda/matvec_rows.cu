@@ -8,7 +8,7 @@ namespace eaves::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMaxTeam = 256;  // on an H100
+constexpr int kMaxTeam = 256;  // H100
 constexpr int kMinTeam = 8;    // H100
 /// The packs of a row that a thread should get before another thread joins in.
 constexpr int kPacksPerThread = 4;  // H100

@@ -215,8 +215,7 @@ TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out,
   return tile;
 }
 
-/// Tiles that share sectors or pages run close in time: each next axis lengthens the shorter of the runs
-/// that the axes before it cover.
+/// Tiles that share sectors run close in time, so that the sectors meet in L2.
 void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, Extents extents,
                  TransposePlan& plan) {
   const Axes<2>& axes = problem.axes;
@@ -246,10 +245,6 @@ void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, 
   if (tiles_along(along_out) > std::max<int64_t>(kFarTiles, tiles_along(along_in))) add(along_in);
   add(along_out);
   add(along_in);
-  constexpr int kAlternate = 1;  // H100
-  for (int turn = 0; turn < axes.rank * kAlternate; ++turn) {
-    add((in.run(axes, extents) < out.run(axes, extents) ? in : out).first_open(axes, extents));
-  }
   for (int axis = axes.rank - 1; axis >= 0; --axis) add(axis);
 }
 
