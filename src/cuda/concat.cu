@@ -1,5 +1,6 @@
 // concat: each thread fills packs of the output, so stores are whole however narrow the pieces are.
 
+#include "cuda/concat_staged.h"
 #include "cuda/device/lookahead.cuh"
 #include "cuda/device/source.cuh"
 #include "problem/move.h"
@@ -147,6 +148,7 @@ int64_t join(const ConcatProblem& problem, std::span<const ConcatProblem::Piece>
 }  // namespace
 
 void run(const ConcatProblem& problem, const Queue& queue) {
+  if (try_staged(problem, queue)) return;
   with_width(problem.width, [&]<class T>(std::type_identity<T>) {
     T* out = static_cast<T*>(problem.out);
     for (auto rest = problem.pieces; !rest.empty();) {

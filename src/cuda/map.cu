@@ -3,6 +3,7 @@
 #include "cuda/convert.h"
 #include "cuda/device/math.cuh"
 #include "cuda/map.cuh"
+#include "cuda/map_periodic.cuh"
 #include "problem/map.h"
 
 namespace eaves::cuda {
@@ -54,7 +55,10 @@ void run(const MapProblem& problem, const Queue& queue) {
     return with_float(problem.out.type, [&]<class T>(std::type_identity<T>) { apply(Swiglu<T>{}); });
   }
   const Factor alpha = problem.op == MapOp::add ? Factor{} : problem.alpha;
-  with_any_float(problem.out.type, [&]<class T>(std::type_identity<T>) { apply(Axpy<T>{alpha}); });
+  with_any_float(problem.out.type, [&]<class T>(std::type_identity<T>) {
+    const Axpy<T> op{alpha};
+    if (!try_periodic(op, {problem.a.data, problem.b.data}, problem.out.data, problem.axes, queue)) apply(op);
+  });
 }
 
 }  // namespace eaves::cuda

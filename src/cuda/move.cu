@@ -74,7 +74,7 @@ struct Tile {
 #pragma unroll 1
     for (int i = thread_index(); i < shape.in_runs.count; i += kTransposeThreads) {
       const Run run = locate(shape.in_runs, i);
-      const bool last_cut = i - small_quotient(i, shape.cuts) * shape.cuts == shape.cuts - 1;
+      const bool last_cut = i >= shape.last_cut_first_run;
       in_runs[i] = {in + run.global, run.shared + out_misalignment,
                     last_cut ? shape.last_cut_elements : shape.in_elements.count};
     }

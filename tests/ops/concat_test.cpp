@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "support/case.h"
 
 namespace eaves::test {
@@ -37,6 +39,25 @@ TEST(Concat, MovesBits) {
       start += piece.size(axis);
     }
   });
+}
+
+TEST(Concat, JoinsShortRowsOfNarrowElements) {
+  for (const DType type : {bytes1, bytes2}) {
+    for (const Shape& widths : {Shape{3, 1}, {32, 5, 3, 6}, {1, 1, 1}, {301, 2, 198}}) {
+      Case c;
+      const int64_t columns = std::reduce(widths.begin(), widths.end());
+      const int64_t rows = target().traits.max_elements / 4 / columns | 1;
+      std::vector<Array> pieces;
+      for (const int64_t width : widths) pieces.push_back(c.input("piece", type, {rows, width}));
+      const Array out = c.output("out", type, {rows, columns});
+      c.run(joining(pieces, out, 1));
+      int64_t start = 0;
+      for (const Array& piece : pieces) {
+        c.expect_bits(out.slice(1, start, piece.size(1)), piece.bits());
+        start += piece.size(1);
+      }
+    }
+  }
 }
 
 TEST(Concat, FollowsTheLogicalOrder) {

@@ -26,6 +26,24 @@ TEST(Add, RoundsCorrectly) {
   });
 }
 
+TEST(Add, RepeatsAnOddRowOverALargeMatrix) {
+  for (const auto& [type, columns] : {std::pair{f32, 3}, {bf16, 12}, {e4m3, 7}, {f64, 5}, {f16, 101}}) {
+    Case c;
+    const Shape shape{std::max<int64_t>(target().traits.max_elements, 80'000) / columns | 1, columns};
+    const Array a = c.input("a", type, shape);
+    const Array b = c.input("b", type, {columns});
+    const Array out = c.output("out", type, shape);
+    const bool swapped = columns % 3 == 0;
+    Values sums = a.values();
+    const Values terms = b.values();
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += terms[i % terms.size()];
+    c.run([&](const Context& context) {
+      add((swapped ? b : a).in(), (swapped ? a : b).in(), out.out(), context);
+    });
+    c.expect(out, sums);
+  }
+}
+
 TEST(Add, BroadcastsBothSides) {
   Case c;
   const Array a = c.given("a", f32, {2, 1}, {10, 20});

@@ -189,20 +189,22 @@ TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out,
   tile.shared_bytes = round_up(span + kPackBytes, 128);
 
   Extents unread = extents;
-  tile.cuts = 1;
+  TileAxes::Axis cuts{1, 0, 0};
   for (int i = 0; i < in.length && extents[in.axis[i]] > 1; ++i) {
     const int axis = in.axis[i];
     TileAxes::Axis whole = tile_axis(axis, MoveProblem::kIn);
     const int inner = tile.in_elements.count;
     unread[axis] = 1;
     tile.last_cut_elements = inner * whole.size;
-    if (const int most = kMaxInRunBytes / (inner * width); whole.size > most) {
+    // Bytes of neighbouring runs share a word of shared memory, so a warp does best with several runs.
+    const bool interleaves = width == 1 && i == 0 && axis != out.axis[0] && axes.size[out.axis[0]] % 4 == 0 &&
+                             whole.size > kMaxInRunBytes;
+    if (const int most = kMaxInRunBytes / (interleaves ? 4 : inner * width); whole.size > most) {
       const int unit = kPackBytes / std::gcd(kPackBytes, inner * width);
       const int step = unit <= most ? unit : 1;
       const int cut = round_up(ceil_div(whole.size, ceil_div(whole.size, most / step * step)), step);
-      tile.cuts = ceil_div(whole.size, cut);
-      tile.last_cut_elements = inner * (whole.size - (tile.cuts - 1) * cut);
-      tile.in_runs.push({tile.cuts, whole.shared_stride * cut, whole.global_stride * cut});
+      cuts = {ceil_div(whole.size, cut), whole.shared_stride * cut, whole.global_stride * cut};
+      tile.last_cut_elements = inner * (whole.size - (cuts.size - 1) * cut);
       whole.size = cut;
     }
     if (whole.size > 1) tile.in_elements.push(whole);
@@ -211,6 +213,8 @@ TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out,
   for (int axis = axes.rank - 1; axis >= 0; --axis) {
     if (unread[axis] > 1) tile.in_runs.push(tile_axis(axis, MoveProblem::kIn));
   }
+  tile.last_cut_first_run = (cuts.size - 1) * tile.in_runs.count;
+  if (cuts.size > 1) tile.in_runs.push(cuts);
   tile.swizzle_shift = choose_swizzle(tile, width);
   return tile;
 }

@@ -38,9 +38,9 @@ struct TileShape {
   TileAxes in_elements;
   TileAxes in_runs;
   TileAxes out_runs;
-  /// A run that would be too long is cut along axis 0 of in_runs; this is the last cut's element count.
+  /// A run that would be too long is cut, along the last axis of in_runs. The last cut's runs may be shorter.
+  int last_cut_first_run;
   int last_cut_elements;
-  int cuts;
   int out_run_bytes;
   int shared_bytes;
   /// Spreads the scatter over the banks: see swizzled().
