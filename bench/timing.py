@@ -42,6 +42,7 @@ def seconds(call: Callable[..., Any], sets: Sequence[tuple[Any, ...]], device: s
     graph, launches = torch.cuda.CUDAGraph(), max(len(sets), 4)
     with torch.cuda.graph(graph):
         kept = [call(*sets[i % len(sets)]) for i in range(launches)]  # so that each result has its own memory
+    time.sleep(0.1)  # capture frees PyTorch's cached memory, and after gigabytes the GPU is briefly slow
     for _ in range(13):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # keeps the device busy while the timed replay is queued
