@@ -1,8 +1,10 @@
 """What one eager call on small tensors costs the host, beside PyTorch's own call for the same result."""
 
 import argparse
+import operator
 import statistics
 import timeit
+from typing import Any
 
 import torch
 
@@ -23,28 +25,33 @@ CALLS = {
     "rms_norm": ("eaves.rms_norm(x, u)", "torch.nn.functional.rms_norm(x, (128,), u, 1e-6)"),
 }
 BURST = 200  # few enough that the GPU's launch queue never fills
+ROUNDS = 60
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     device = parser.parse_args().device
-    names = {name: torch.randn(8, 128, device=device) for name in "xyz"}
+    names: dict[str, Any] = {"eaves": eaves, "torch": torch}
+    names |= {name: torch.randn(8, 128, device=device) for name in "xyz"}
     names |= {name: torch.randn(128, device=device) for name in "uv"}
+    timers = {code: timeit.Timer(code, globals=names) for pair in CALLS.values() for code in pair}
+    samples: dict[str, list[float]] = {code: [] for code in timers}
 
-    def microseconds(timer: timeit.Timer) -> float:
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return timer.timeit(BURST) / BURST * 1e6
+    # Each round times every call, a pair back to back and either side first in turn, so all see one noise.
+    for turn in range(ROUNDS):
+        for code in reversed(timers) if turn % 2 else timers:
+            timers[code].timeit(BURST // 10)
+            if device == "cuda":
+                torch.cuda.synchronize()
+            samples[code].append(timers[code].timeit(BURST) / BURST * 1e6)
 
-    print(f"{machine(device)}, torch {torch.__version__}: microseconds a call\n{'':12}   eaves  PyTorch")
-    for label, statements in CALLS.items():
-        timers = [timeit.Timer(code, globals={"eaves": eaves, "torch": torch, **names}) for code in statements]
-        rounds = [
-            [microseconds(timer) for timer in timers] for _ in range(31)
-        ]  # in turn, so both see one noise
-        ours, theirs = (statistics.median(samples) for samples in zip(*rounds, strict=True))
-        print(f"{label:12}{ours:8.2f} {theirs:8.2f}")
+    print(f"{machine(device)}, torch {torch.__version__}: microseconds a call, median of {ROUNDS} rounds")
+    print(f"{'':12}   eaves  PyTorch   ratio (quartiles)")
+    for label, (ours, theirs) in CALLS.items():
+        low, ratio, high = statistics.quantiles(map(operator.truediv, samples[ours], samples[theirs]))
+        medians = " ".join(f"{statistics.median(samples[code]):8.2f}" for code in (ours, theirs))
+        print(f"{label:12}{medians} {ratio:7.2f} ({low:.2f} to {high:.2f})")
 
 
 if __name__ == "__main__":

@@ -49,11 +49,15 @@ void Call::admit(const char* name, Argument value) {
   if (guarded_ && library->is_tracked(value)) throw NeedsDispatcher();
 }
 
+void Call::count(const MutableView& view) {
+  if (device_.kind == Device::Kind::cpu) elements_ += std::min(view.size(), kLongWork);
+}
+
 Imported Call::import(const char* name, nb::handle array) {
   try {
     Imported imported = library_->import(array);
     if (device_.kind == Device::Kind::cpu) device_ = imported.view.device();
-    elements_ += std::min(imported.view.size(), kLongWork);
+    count(imported.view);
     return imported;
   } catch (const NeedsDispatcher&) {
     if (guarded_) throw;
@@ -131,16 +135,26 @@ Output Call::output(const char* name, Argument out, const Result& result) {
     }
     return given;
   }
-  if (!dtype.is_valid() && result.type && *result.type != result.like.dtype() && !is_opaque(*result.type)) {
-    dtype = library_->dtype(*result.type);
-  }
+  if (dtype.is_valid()) return allocate(name, result, dtype, std::nullopt);
+  const DType type = result.type.value_or(result.like.dtype());
+  if (is_opaque(type)) return allocate(name, result, result.like.object.attr("dtype"), type);
+  return allocate(name, result, library_->dtype(type), type);
+}
+
+Output Call::allocate(const char* name, const Result& result, nb::handle dtype, std::optional<DType> type) {
+  const int rank = result.shape.size();
   nb::object array;
-  if (const int rank = result.shape.size(); result.column_major && rank >= 2) {
+  if (result.column_major && rank >= 2) {
     Dims stored = result.shape;
     std::swap(stored[rank - 1], stored[rank - 2]);
     array = library_->transposed(library_->empty(result.like, stored, dtype));
   } else {
     array = library_->empty(result.like, result.shape, dtype);
+    if (type) {  // then all but the address is known, which saves an import
+      const MutableView view(library_->address(array), *type, result.shape, result.like.device());
+      count(view);
+      return {view, std::move(array)};
+    }
   }
   const MutableView view = import(name, array).view;
   return {view, std::move(array)};

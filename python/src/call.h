@@ -81,7 +81,10 @@ class Call {
   static constexpr std::int64_t kLongWork = 1 << 15;
 
   void admit(const char* name, Argument value);
+  void count(const MutableView& view);
   Imported import(const char* name, nb::handle array);
+  /// `type` is the library's `dtype` in C++ terms, if that is known.
+  Output allocate(const char* name, const Result& result, nb::handle dtype, std::optional<DType> type);
   nb::handle items(const char* name, std::string_view expected, Argument value);
   [[nodiscard]] std::string message(std::string_view name, std::string_view problem) const;
 

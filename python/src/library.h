@@ -43,8 +43,10 @@ class Library {
   nb::handle dtype(DType type);
 
   virtual Imported import(nb::handle array) = 0;
-  /// A new C-contiguous array on the device of `like`, whose type it takes if `dtype` is null.
+  /// A new C-contiguous array on the device of `like`.
   virtual nb::object empty(const Input& like, const Dims& shape, nb::handle dtype) = 0;
+  /// The memory of an array that `empty` made.
+  virtual void* address(nb::handle array) { return import(array).view.data(); }
   /// Swaps the last two axes of an array that `empty` made.
   virtual nb::object transposed(nb::handle array) { return array.attr("swapaxes")(-1, -2); }
   virtual Context context(Device /*gpu*/) { return {}; }

@@ -29,8 +29,8 @@ class NumpyLike : public Library {
     return {data, type, shape, strides, device};
   }
 
-  nb::object empty_on_current_device(const Input& like, const Dims& shape, nb::handle dtype) {
-    return empty_(to_tuple(shape), dtype.is_valid() ? nb::borrow(dtype) : like.object.attr(dtype_));
+  nb::object empty_on_current_device(const Dims& shape, nb::handle dtype) {
+    return empty_(to_tuple(shape), dtype);
   }
 
  private:
@@ -84,8 +84,8 @@ class Numpy final : public NumpyLike {
             .writable = (described->flags & kWriteable) != 0};
   }
 
-  nb::object empty(const Input& like, const Dims& shape, nb::handle dtype) override {
-    return empty_on_current_device(like, shape, dtype);
+  nb::object empty(const Input& /*like*/, const Dims& shape, nb::handle dtype) override {
+    return empty_on_current_device(shape, dtype);
   }
 
  private:
@@ -122,12 +122,10 @@ class Cupy final : public NumpyLike {
     const auto leave = [&] { device.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
     device.attr("__enter__")();
     try {
-      const nb::object type = dtype.is_valid() ? nb::borrow(dtype) : like.object.attr("dtype");
       // CuPy allocates no fp8, but can view bytes as it.
-      const bool one_byte = nb::cast<int>(type.attr("itemsize")) == 1;
-      nb::object array =
-          empty_on_current_device(like, shape, one_byte ? nb::handle(nb::str("uint8")) : nb::handle(type));
-      if (one_byte) array = array.attr("view")(type);
+      const bool one_byte = nb::cast<int>(dtype.attr("itemsize")) == 1;
+      nb::object array = empty_on_current_device(shape, one_byte ? nb::handle(nb::str("uint8")) : dtype);
+      if (one_byte) array = array.attr("view")(dtype);
       leave();
       return array;
     } catch (const nb::python_error&) {

@@ -23,6 +23,11 @@ const DLPackExchangeAPI* exchange_api(nb::handle torch) {
   throw TypeError("eaves needs PyTorch 2.10 or later, got " + printed(torch.attr("__version__")));
 }
 
+nb::object invoke(nb::handle function) { return own(PyObject_CallNoArgs(function.ptr())); }
+nb::object invoke(nb::handle function, nb::handle argument) {
+  return own(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+}
+
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 
 /// Scratch from PyTorch's caching allocator, which knows its streams and its graphs' private pools.
@@ -80,18 +85,19 @@ class Torch final : public Library {
     return {.view = tensor};
   }
 
-  // The exchange API allocates faster, but its tensors cannot be resized and ignore record_stream.
+  // The exchange API allocates too, but its tensors cannot be resized and ignore record_stream.
   nb::object empty(const Input& like, const Dims& shape, nb::handle dtype) override {
-    const bool same_layout = shape == like.shape() && like.strides() == contiguous_strides(shape);
-    PyObject* keywords = dtype.is_valid() ? dtype_keyword_.ptr() : nullptr;
-    if (same_layout) {  // the cheaper of the two calls
-      const std::array arguments{like.object.ptr(), dtype.ptr()};
-      return own(PyObject_Vectorcall(empty_like_.ptr(), arguments.data(), 1, keywords));
-    }
     const nb::object sizes = to_tuple(shape);
-    const std::array arguments{like.object.ptr(), sizes.ptr(), dtype.ptr()};
-    return own(PyObject_Vectorcall(new_empty_.ptr(), arguments.data(), 2, keywords));
+    const bool on_cpu = like.device().kind == Device::Kind::cpu;
+    if (!on_cpu && like.device().index != PyLong_AsLong(invoke(current_gpu_).ptr())) {
+      return like.object.attr("new_empty")(sizes, nb::arg("dtype") = dtype);
+    }
+    const nb::object strides = to_tuple(contiguous_strides(shape));
+    const nb::object arguments = own(PyTuple_Pack(3, sizes.ptr(), strides.ptr(), dtype.ptr()));
+    return own(PyObject_Call((on_cpu ? empty_on_cpu_ : empty_on_current_gpu_).ptr(), arguments.ptr(), nullptr));
   }
+
+  void* address(nb::handle array) override { return PyLong_AsVoidPtr(invoke(data_ptr_, array).ptr()); }
 
   // In place, because autograd restricts writes to a result that is a view.
   nb::object transposed(nb::handle array) override { return array.attr("transpose_")(-1, -2); }
@@ -103,28 +109,26 @@ class Torch final : public Library {
   }
 
   bool is_intercepted() override {
-    return is_true(own(PyObject_CallNoArgs(is_jit_tracing_.ptr()))) ||
-           PyLong_AsLong(own(PyObject_CallNoArgs(dispatch_modes_.ptr())).ptr()) > 0 ||
+    return is_true(invoke(is_jit_tracing_)) || PyLong_AsLong(invoke(dispatch_modes_).ptr()) > 0 ||
            PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.ptr(), current_level_.ptr())).ptr()) >= 0;
   }
 
   bool is_tracked(nb::handle array) override {
     if (!array.type().is(array_type_) && !array.type().is(parameter_type_)) return true;
     return is_true(own(PyObject_GetAttr(array.ptr(), requires_grad_.ptr()))) &&
-           is_true(own(PyObject_CallNoArgs(is_grad_enabled_.ptr())));
+           is_true(invoke(is_grad_enabled_));
   }
 
   nb::object materialized(nb::handle array, DType type) override {
     const bool may_be_complex = type > DType::bytes2;
-    if (is_true(own(PyObject_CallOneArg(is_neg_.ptr(), array.ptr()))) ||
-        (may_be_complex && is_true(array.attr("is_conj")()))) {
+    if (is_true(invoke(is_neg_, array)) || (may_be_complex && is_true(array.attr("is_conj")()))) {
       return array.attr("resolve_conj")().attr("resolve_neg")();
     }
     return {};
   }
 
   void mark_written(nb::handle array) override {
-    own(PyObject_CallOneArg(increment_version_.ptr(), own(PyTuple_Pack(1, array.ptr())).ptr()));
+    invoke(increment_version_, own(PyTuple_Pack(1, array.ptr())));
   }
 
  private:
@@ -139,8 +143,12 @@ class Torch final : public Library {
   const DLPackExchangeAPI* api_ = exchange_api(torch_);
   CachingAllocator allocator_{api_};
   nb::object parameter_type_ = torch_.attr("nn").attr("Parameter");
-  nb::object empty_like_ = torch_.attr("empty_like");
-  nb::object new_empty_ = array_type_.attr("new_empty");
+  // What torch.compile's own code allocates with: ordinary tensors, at half the cost of torch.empty.
+  nb::object factories_ = torch_.attr("_C").attr("_dynamo").attr("guards");
+  nb::object empty_on_cpu_ = factories_.attr("_empty_strided_cpu");
+  nb::object empty_on_current_gpu_ = factories_.attr("_empty_strided_cuda");
+  nb::object current_gpu_ = nb::getattr(torch_.attr("_C"), "_cuda_getDevice", nb::none());
+  nb::object data_ptr_ = array_type_.attr("data_ptr");
   nb::object is_neg_ = array_type_.attr("is_neg");
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object increment_version_ = torch_.attr("_C").attr("_increment_version");
@@ -149,7 +157,6 @@ class Torch final : public Library {
   nb::object forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
   nb::object current_level_ = interned("_current_level");
   nb::object requires_grad_ = interned("requires_grad");
-  nb::object dtype_keyword_ = nb::make_tuple(interned("dtype"));
 };
 
 }  // namespace

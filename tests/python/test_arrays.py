@@ -117,3 +117,11 @@ def test_results_are_ordinary_tensors(torch_place):
 def test_inference_mode(torch_place):
     with torch.inference_mode():
         assert_close(eaves.scal(2, torch_place.array([1, 2])), [2, 4])
+        assert eaves.copy(torch_place.array([1, 2])).is_inference()
+
+
+def test_the_default_device_and_type_do_not_reach_results(torch_place):
+    x = torch_place.array([3, 4], torch.float16)
+    with torch.device("meta"), torch.autocast(torch_place.device):
+        norm = eaves.nrm2(x)
+    assert (norm.device, norm.dtype, norm.item()) == (x.device, torch.float32, 5)

@@ -80,6 +80,25 @@ def test_work_follows_the_current_stream():
         assert_close(result, [0.26894142, 0.73105858])
 
 
+def test_a_result_honours_record_stream():
+    x, reader = random(2**20), torch.cuda.Stream()
+    torch.cuda.empty_cache()
+    result = eaves.copy(x)
+    address = result.data_ptr()
+    with torch.cuda.stream(reader):
+        torch.cuda._sleep(10 * DELAY_CYCLES)
+    result.record_stream(reader)
+    del result
+    assert eaves.copy(x).data_ptr() != address
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_data_on_another_device_than_the_current():
+    result = eaves.column_sum(torch.ones(3, 2, device="cuda:1"))
+    assert (result.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_close(result, [3, 3])
+
+
 @needs_cupy
 def test_cupy_stream_and_capture():
     import cupy
