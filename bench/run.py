@@ -1,132 +1,133 @@
 """Checks every operation, then times it beside its peers and a plain copy, all in one process.
 
 Bytes are the least traffic: every input read once, every result written once. timing.py has the method.
-Writes results.json, table.md, chart.png and sweep.png. The exit status is 1 if any result is wrong.
+results.json is written after each workload. report.py makes table.md, chart.svg and sweep.svg from it, here
+at the end, or later on any machine. The exit status is 1 if any result is wrong.
 """
 
 import argparse
+import copy
 import importlib.util
 import json
 import math
-from collections.abc import Iterator
+import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import eaves
 import report
 import tile
+from results import Results, Row, wrong
 from timing import copy_bandwidth, default_device, keep_freed_memory, machine, seconds
-from workload import Call, Inputs, Workload, fault, peer_fault, size
-from workloads import SWEPT, listed
+from workload import Call, Workload, fault, peer_fault, size
+from workloads import SWEPT, drawn, listed
 
 ROTATED_BYTES = 300e6  # several times any cache
+CHECKED_SWEEP_BYTES = 2**28  # the float64 check needs some 30 times the workload's memory
 CPU_SHRINK = 8
 
 
-def prepared(work: Workload, device: str) -> tuple[list[Inputs], int]:
-    """Enough sets of inputs to defeat the cache, and the bytes that one call moves."""
-    first = work.make(device)
-    count = min(64, math.ceil(ROTATED_BYTES / size(first)))
-    moved = work.moved or size(first) + size(work.ours(*first))
-    return [first, *(work.make(device) for _ in range(count - 1))], moved
-
-
-def peers_of(work: Workload, wanted: set[str], device: str) -> Iterator[tuple[str, Call]]:
+def peers_of(work: Workload, wanted: set[str]) -> dict[str, Call]:
     torch.compiler.reset()
+    peers = {}
     for name, call in {"eager": work.formula, "compiled": work.formula, **work.peers}.items():
         kind = name.split("-")[0]
-        if kind not in wanted or (kind == "compiled" and not work.compiles):
-            continue
-        if kind in ("cublas", "liger", "tile") and (problem := peer_fault(call, work, device)):
-            print(f"{work.name}: {name} is left out: {problem}")
-            continue
-        yield name, torch.compile(call, dynamic=False) if kind == "compiled" else call
+        if kind in wanted and (kind != "compiled" or work.compiles):
+            peers[name] = torch.compile(call, dynamic=False) if kind == "compiled" else call
+    return peers
 
 
-def measure(work: Workload, wanted: set[str], device: str) -> dict[str, Any]:
-    found = fault(work, device)
-    sets, moved = prepared(work, device)
-    peers = {name: seconds(call, sets, device) for name, call in peers_of(work, wanted, device)}
-    return {
-        "name": work.name,
-        "bytes": moved,
-        "fault": found,
-        "peers": peers,
-        "ours": seconds(work.ours, sets, device),
-    }
+def measure(work: Workload, peers: dict[str, Call], device: str, checked: bool = True) -> Row:
+    found = fault(work, device) if checked else None
+    faults = {name: peer_fault(call, work, device) for name, call in peers.items() if name != "eager"}
+    left_out = {name: problem for name, problem in faults.items() if problem}
+    first = work.make(device)
+    moved = work.moved or size(first) + size(work.ours(*first))
+    count = min(64, math.ceil(ROTATED_BYTES / size(first)))
+    sets = [first, *(copy.deepcopy(first) for _ in range(count - 1))]  # unlike clone, it keeps misalignment
+    calls = {name: call for name, call in peers.items() if name not in left_out}
+    times = seconds(calls | {"ours": work.ours}, sets, device)
+    ours = times.pop("ours")
+    return Row(name=work.name, bytes=moved, fault=found, ours=ours, peers=times, left_out=left_out)
 
 
-def sweep(name: str, largest: int, device: str) -> list[tuple[int, float]]:
-    """Bytes and seconds, doubling from 4 KB."""
-    points = []
-    for power in range(12, largest.bit_length()):
-        work = SWEPT[name](2**power)
-        sets, moved = prepared(work, device)
-        points.append((moved, seconds(work.ours, sets, device)))
-        del sets
-    return points
+def sweep(name: str, largest: int, device: str) -> list[Row]:
+    """Doubles the size from 4 KB."""
+    sizes = (2**power for power in range(12, largest.bit_length()))
+    return [measure(SWEPT[name](moved), {}, device, moved <= CHECKED_SWEEP_BYTES) for moved in sizes]
+
+
+def peers_at_hand(device: str) -> set[str]:
+    if device == "cpu":
+        return set()
+    optional = {"liger": importlib.util.find_spec("liger_kernel"), "tile": tile.LIBRARY.exists()}
+    return {"compiled", "cublas", *(name for name, found in optional.items() if found)}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--only", default="", help="comma-separated starts of workload names, or 'sweep'")
-    parser.add_argument(
-        "--peers", help="beside eager PyTorch, of compiled,cublas,liger,tile (default: all on a GPU)"
-    )
+    parser.add_argument("--draw", type=int, nargs="+", metavar="SEED", help="random shapes, and no sweep")
+    parser.add_argument("--peers", help="of eager,compiled,cublas,liger,tile (default: all; on the CPU eager)")
     parser.add_argument("--sweep-mb", type=int, help="where the sweep ends (default: 4096; on the CPU 512)")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder to write to")
-    return parser.parse_args()
+    parser.add_argument("--resume", action="store_true", help="keep what that folder has, and add the rest")
+    args = parser.parse_args()
+    if args.sweep_mb is not None and args.sweep_mb < 1:
+        parser.error(f"--sweep-mb must be at least 1, got {args.sweep_mb}")
+    at_hand = {"eager", "compiled"} | peers_at_hand(args.device)
+    args.peers = {"eager"} | (set(args.peers.split(",")) if args.peers else peers_at_hand(args.device))
+    if not args.peers <= at_hand:
+        parser.error(f"--peers must be among {sorted(at_hand)} here, got {sorted(args.peers - at_hand)}")
+    return args
 
 
 def main() -> int:
-    args = parse_arguments()
+    args, begun = parse_arguments(), time.monotonic()
     device, on_gpu, starts = args.device, args.device == "cuda", tuple(args.only.split(","))
-    available = {"compiled"} | ({"cublas"} if on_gpu else set())
-    if on_gpu and importlib.util.find_spec("liger_kernel"):
-        available.add("liger")
-    if on_gpu and tile.LIBRARY.exists():
-        available.add("tile")
-    wanted = {"eager"} | (
-        available & set(args.peers.split(",")) if args.peers else available if on_gpu else set()
-    )
-    works = [work for work in listed(1 if on_gpu else CPU_SHRINK) if work.name.startswith(starts)]
-    swept = list(SWEPT) if not args.only or "sweep" in starts else []
+    shrink = 1 if on_gpu else CPU_SHRINK
+    offered = [work for seed in args.draw for work in drawn(seed, shrink)] if args.draw else listed(shrink)
+    works = [work for work in offered if work.name.startswith(starts)]
+    swept = list(SWEPT) if "sweep" in starts or not (args.only or args.draw) else []
     if not works and not swept:
         raise SystemExit(f"no workload starts with {args.only}")
     if not on_gpu:
         keep_freed_memory()
     torch.manual_seed(0)
 
-    results: dict[str, Any] = {
-        "machine": machine(device),
-        "eaves": eaves.__version__,
-        "torch": torch.__version__,
-    }
-    results |= {"peers": sorted(wanted), "roof": copy_bandwidth(device), "rows": [], "sweep": {}}
-    print(report.heading(results))
+    path = args.out / "results.json"
     args.out.mkdir(parents=True, exist_ok=True)
+    if args.resume and path.exists():
+        results: Results = json.loads(path.read_bytes())
+        if results["machine"] != machine(device):
+            raise SystemExit(f"{path} is from {results['machine']}, and this is {machine(device)}")
+        works = [work for work in works if all(row["name"] != work.name for row in results["rows"])]
+        swept = [name for name in swept if name not in results["sweep"]]
+    else:
+        versions = f"eaves {eaves.__version__}, PyTorch {torch.__version__}"
+        roof = copy_bandwidth(device)
+        results = Results(machine=machine(device), versions=versions, roof=roof, rows=[], sweep={})
+    print(report.heading(results))
+    steps = iter(range(1, len(works) + len(swept) + 1))
 
     def record(line: str) -> None:
+        path.write_text(json.dumps(results, indent=1))
         print(
-            f"[{len(results['rows']) + len(results['sweep']):3}/{len(works) + len(swept)}] {line}", flush=True
+            f"[{next(steps):3}/{len(works) + len(swept)} {time.monotonic() - begun:3.0f} s] {line}", flush=True
         )
-        (args.out / "results.json").write_text(json.dumps(results, indent=1))
 
     for work in works:
-        results["rows"].append(row := measure(work, wanted, device))
-        record(report.line(row, results["roof"]))
+        results["rows"].append(row := measure(work, peers_of(work, args.peers), device))
+        record("\n  ".join([report.line(row, results["roof"]), *report.omissions(row)]))
     for name in swept:
-        results["sweep"][name] = points = sweep(
-            name, (args.sweep_mb or (4096 if on_gpu else 512)) << 20, device
-        )
-        record(f"sweep of {name}: {report.steepest(points)}")
+        results["sweep"][name] = sweep(name, (args.sweep_mb or (4096 if on_gpu else 512)) << 20, device)
+        record(report.steepest(name, results["sweep"][name]))
     print(report.summary(results))
     report.write(results, args.out)
-    print(f"The table and the charts are in {args.out}")
-    return int(any(row["fault"] for row in results["rows"]))
+    print(f"The figures, the table and the charts are in {args.out}")
+    return int(bool(wrong(results)))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,10 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def takes(dtype: torch.dtype, features: int) -> bool:
+    return dtype.itemsize == 2 and features in (64, 128)
+
+
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotates (batch, head, token, feature) arrays in place."""
     heads = (Heads(x.data_ptr(), x.shape[1], x.stride()[:3]) for x in (q, k))

@@ -1,20 +1,22 @@
 """How the benchmarks take a time.
 
 GPU: launches are captured in a CUDA graph over rotating inputs, so neither Python nor the cache is measured,
-except on rows under 5 MB, which measure latency. CPU: the wall time of a call, with freed memory kept by
-malloc, so page faults are not measured. Both give the median.
+except on rows under 5 MB, which measure latency. The graphs of one row are replayed in turn. CPU: the wall
+time of a call, with freed memory kept by malloc, so page faults are not measured. Both give the median.
 """
 
 import ctypes
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from eaves import _native
+from workload import Call, Inputs
+
+ROUNDS = 13
 
 
 def default_device() -> str:
@@ -28,31 +30,47 @@ def machine(device: str) -> str:
     return f"{info['threads']} CPU threads, {info['instruction_set']}"
 
 
-def seconds(call: Callable[..., Any], sets: Sequence[tuple[Any, ...]], device: str) -> float:
-    """The time of one call, taking its inputs from each of `sets` in turn."""
-    for inputs in sets[:2]:
-        call(*inputs)
-    samples = []
+def seconds(calls: Mapping[str, Call], sets: Sequence[Inputs], device: str) -> dict[str, float]:
+    """The time of one of each call, which takes its inputs from each of `sets` in turn."""
+    for call in calls.values():
+        for inputs in sets[:2]:
+            call(*inputs)
     if device == "cpu":
-        for i in range(max(11, len(sets))):
-            begun = time.perf_counter()
-            call(*sets[(i + 2) % len(sets)])
-            samples.append(time.perf_counter() - begun)
-        return statistics.median(samples)
-    graph, launches = torch.cuda.CUDAGraph(), max(len(sets), 4)
-    with torch.cuda.graph(graph):
-        kept = [call(*sets[i % len(sets)]) for i in range(launches)]  # so that each result has its own memory
-    time.sleep(0.1)  # capture frees PyTorch's cached memory, and after gigabytes the GPU is briefly slow
-    for _ in range(13):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # keeps the device busy while the timed replay is queued
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end) / 1e3 / launches)
-    del kept
-    return statistics.median(samples)
+        return {name: statistics.median(wall_times(call, sets)) for name, call in calls.items()}
+    release_gpu_memory()
+    pool, launches = torch.cuda.graph_pool_handle(), max(len(sets), 4)
+    graphs = {name: torch.cuda.CUDAGraph() for name in calls}
+    for name, call in calls.items():
+        with torch.cuda.graph(graphs[name], pool=pool):
+            kept = [call(*sets[i % len(sets)]) for i in range(launches)]  # each result in its own memory
+        del kept
+    rounds = [[replay_time(graph) / launches for graph in graphs.values()] for _ in range(ROUNDS)]
+    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def wall_times(call: Call, sets: Sequence[Inputs]) -> Iterator[float]:
+    for i in range(max(ROUNDS, len(sets))):
+        begun = time.perf_counter()
+        call(*sets[(i + 2) % len(sets)])
+        yield time.perf_counter() - begun
+
+
+def replay_time(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()  # keeps the device busy while the timed replay is queued
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def release_gpu_memory() -> None:
+    """Capture would do this anyway, and an H100 that has just taken gigabytes back is briefly 15% slower."""
+    torch.cuda.synchronize()
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep(min((reserved - torch.cuda.memory_reserved()) / 10e9, 0.15))
 
 
 def keep_freed_memory() -> None:
@@ -66,5 +84,5 @@ def copy_bandwidth(device: str) -> float:
     """The roof: bytes read and written per second by the faster of PyTorch's two plain copies."""
     x = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
     y = torch.empty_like(x)
-    copies = (lambda: y.copy_(x), lambda: torch.neg(x, out=y))
-    return 2 * x.nbytes / min(seconds(copy, [()], device) for copy in copies)
+    copies = {"copy": lambda: y.copy_(x), "neg": lambda: torch.neg(x, out=y)}
+    return 2 * x.nbytes / min(seconds(copies, [()], device).values())

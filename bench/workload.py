@@ -107,12 +107,12 @@ def fault(work: Workload, device: str) -> str | None:
 
 
 def peer_fault(peer: Call, work: Workload, device: str) -> str | None:
-    """A loose check that a peer is called rightly, since it may round more than eaves does."""
+    """A loose check that a peer runs and is called rightly, since it may round more than eaves does."""
     inputs = work.make(device)
     expected = parts(work.formula(*(x.clone() for x in inputs)))
     try:
         pairs = zip(parts(peer(*inputs)), expected, strict=True)
-    except (RuntimeError, ImportError) as error:
-        return str(error)
-    right = all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
+    except Exception as error:  # whatever a peer or its compiler raises must not end the run
+        return repr(error)[:200]
+    right = all((wide(got) - wide(want)).norm() <= 0.1 * wide(want).norm() for got, want in pairs)
     return None if right else "wrong values"

@@ -1,6 +1,7 @@
-"""The workloads that are timed: sizes from real models, awkward ones, and a sweep over the bytes."""
+"""The workloads that are timed: sizes from real models, awkward ones, random ones, and a sweep."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 
 import workloads_blas as blas
@@ -90,6 +91,41 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield rope.swiglu((rows(32768), 4096))
     yield rope.decode_attention(rows(32), 4096)
     yield rope.decode_attention(1, 4096)
+
+
+def drawn(seed: int, shrink: int) -> Iterator[Workload]:
+    """Random shapes, to find cliffs between the listed ones."""
+    rng, elements, floats = random.Random(seed), 2**27 // shrink, (bf16, f16, f32)
+
+    def size(low: int, high: int) -> int:
+        """Log-uniform, and a multiple of 8 half of the time."""
+        n = round(math.exp(rng.uniform(math.log(low), math.log(high))))
+        return n if rng.random() < 0.5 else math.ceil(n / 8) * 8
+
+    def matrix(fewest: int, most: int) -> tuple[int, int]:
+        columns = size(fewest, most)
+        return elements // columns, columns
+
+    for _ in range(4):
+        yield softmax.softmax(rng.choice(floats), matrix(8, 200_000))
+        yield blas.column_sum(rng.choice(floats), matrix(2, 200_000))
+        yield blas.gemv(rng.choice(floats), matrix(16, 200_000), transposed=rng.random() < 0.5)
+        shape = [size(2, 200) for _ in range(rng.randint(1, 3))]
+        shape.insert(rng.randint(0, len(shape)), max(2, elements // math.prod(shape)))
+        axes = list(range(len(shape)))
+        while axes == sorted(axes):
+            rng.shuffle(axes)
+        yield blas.permute(rng.choice((u8, bf16, f32)), shape, axes)
+    for _ in range(2):
+        widths = [size(1, 2000) for _ in range(rng.randint(2, 5))]
+        yield blas.concat(rng.choice(floats), (elements // sum(widths), 0), 1, widths)
+        rows = matrix(3, 50_000)
+        yield blas.add(rng.choice(floats), rows, bias=True)
+        dim, k_heads = rng.choice((40, 64, 72, 96, 128, 256)), rng.choice((1, 2, 3, 8))
+        q_heads = k_heads * rng.choice((1, 4, 7))
+        heads = (4, q_heads, k_heads, elements // (4 * dim * (q_heads + k_heads)), dim)
+        layout, interleaved = rng.choice(("bhsd", "bshd")), rng.random() < 0.5
+        yield rope.rope(rng.choice(floats), heads, layout, rng.choice((0, dim // 2)), interleaved)
 
 
 def square(elements: int) -> tuple[int, int]:

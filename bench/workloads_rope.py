@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import eaves
 import tile
-from workload import Inputs, Shape, Workload, bf16, f64, label, random, tensors, wide
+from workload import Call, Inputs, Shape, Workload, bf16, f64, label, random, tensors, wide
 
 BASE, POSITIONS = 500000.0, 2**17
 
@@ -40,8 +40,9 @@ def rope(dtype: torch.dtype, shape: Shape, layout: str, width: int = 0, interlea
     def liger(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         from liger_kernel.ops.rope import rope_forward
 
-        return rope_forward(q, k, cos[None], sin[None])[:2]
+        return rope_forward(q, k, cos[None], sin[None], rotary_dim=dim)[:2]
 
+    peers: dict[str, Call] = {"liger": liger} | ({"tile": tile.rope} if tile.takes(dtype, dim) else {})
     return Workload(
         label("rope", dtype, shape, layout + "-interleaved" * interleaved + ("" if whole else f"-of{width}")),
         make,
@@ -56,7 +57,7 @@ def rope(dtype: torch.dtype, shape: Shape, layout: str, width: int = 0, interlea
             interleaved=interleaved,
             out=(q, k) if whole else None,
         ),
-        {"liger": liger, "tile": tile.rope} if whole and not interleaved else {},
+        peers if whole and not interleaved else {},
         written=(0, 1) if whole else (),
     )
 
@@ -118,6 +119,11 @@ def rope_append(tokens: int, q_heads: int, k_heads: int, dim: int) -> Workload:
 
 
 def rms_norm(shape: Shape) -> Workload:
+    def liger(x: Tensor, weight: Tensor) -> Tensor:
+        from liger_kernel.ops.rms_norm import rms_norm_forward
+
+        return rms_norm_forward(x, weight, 1e-6, 0.0, "gemma", None)[0]  # "gemma" rounds once
+
     return Workload(
         label("rms_norm", bf16, shape),
         tensors(bf16, shape, shape[-1:]),
@@ -125,14 +131,22 @@ def rms_norm(shape: Shape) -> Workload:
             x.dtype
         ),
         eaves.rms_norm,
-        {"eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6)},
+        {"eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6), "liger": liger},
     )
 
 
 def swiglu(shape: Shape) -> Workload:
-    name = label("swiglu", bf16, shape)
+    def liger(gate: Tensor, up: Tensor) -> Tensor:
+        from liger_kernel.ops.swiglu import swiglu_forward
+
+        return swiglu_forward(gate, up)[2]
+
     return Workload(
-        name, tensors(bf16, shape, shape), lambda gate, up: functional.silu(gate) * up, eaves.swiglu
+        label("swiglu", bf16, shape),
+        tensors(bf16, shape, shape),
+        lambda gate, up: functional.silu(gate) * up,
+        eaves.swiglu,
+        {"liger": liger},
     )
 
 

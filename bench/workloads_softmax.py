@@ -39,7 +39,7 @@ def softmax(dtype: torch.dtype, shape: Shape, axis: int = -1) -> Workload:
         lambda device: (scores(shape, dtype, device),),
         lambda x: torch.softmax(x, axis),
         lambda x: eaves.softmax(x, axis),
-        {"liger": liger} if axis == -1 and shape[-1] <= 65536 else {},
+        {"liger": liger} if axis == -1 else {},
         cancels=False,
     )
 

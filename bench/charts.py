@@ -1,0 +1,95 @@
+"""The two charts of a benchmark run."""
+
+import statistics
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
+
+from results import Results, Row, best_peer, peer_names, share
+
+STREAMING_BYTES = 50e6  # smaller rows measure latency, and say little about bandwidth
+OURS, THEIRS, ROOF = "#1f66b0", "#e8a04c", "#444444"
+FAMILIES = {
+    "RoPE": ("rope", "rope_at"),
+    "RoPE into a paged cache": ("rope_append",),
+    "softmax and its logarithms": ("softmax", "log_softmax", "logsumexp"),
+    "softmax backward": ("softmax_backward",),
+    "softmax split into tiles": (
+        "softmax_partials",
+        "softmax_finalize",
+        "softmax_finalize_grouped",
+        "softmax_apply",
+    ),
+    "permute": ("permute", "permute_matrix"),
+    "BLAS level 1": ("dot", "nrm2", "axpy", "scal", "copy"),
+    "rms_norm, swiglu": ("rms_norm", "swiglu"),
+}
+
+
+def by_family(rows: list[Row]) -> dict[str, list[Row]]:
+    family_of = {operation: family for family, operations in FAMILIES.items() for operation in operations}
+    families: dict[str, list[Row]] = {}
+    for row in rows:
+        operation = row["name"].split("/")[0]
+        families.setdefault(family_of.get(operation, operation), []).append(row)
+    return families
+
+
+def shares_chart(results: Results, rows: list[Row]) -> Figure:
+    families, roof = by_family(rows), results["roof"]
+    figure = Figure(figsize=(8, 1.6 + 0.36 * len(families)), layout="constrained")
+    axes = figure.subplots()
+    sides = [
+        ("eaves", OURS, -0.19, lambda row: row["ours"]),
+        (f"the fastest of {peer_names(results)}", THEIRS, 0.19, lambda row: best_peer(row)[1]),
+    ]
+    for label, colour, offset, time_of in sides:
+        shares = [[share(row, time_of(row), roof) for row in family] for family in families.values()]
+        places = [place + offset for place in range(len(families))]
+        axes.barh(places, [statistics.mean(family) for family in shares], 0.36, color=colour, label=label)
+        dots = [(value, place) for place, family in zip(places, shares, strict=True) for value in family]
+        axes.plot(*zip(*dots, strict=True), "o", color="white", markeredgecolor=ROOF, markersize=4, mew=0.7)
+    axes.axvline(1, color=ROOF, linestyle="--", linewidth=1)
+    axes.set_yticks(range(len(families)), list(families))
+    axes.set(xlim=(0, None), ylim=(len(families) - 0.4, -0.6))
+    axes.set_xlabel(
+        f"Bandwidth as a share of a plain copy's {roof / 1e9:.0f} GB/s; longer is faster\n"
+        f"A dot is one workload of {STREAMING_BYTES / 1e6:.0f} MB or more, and a bar is their mean"
+    )
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.tick_params(left=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, title=results["machine"]).get_title().set(
+        size=12, weight="bold"
+    )
+    return figure
+
+
+def sweep_chart(results: Results) -> Figure:
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    for name, rows in results["sweep"].items():
+        sizes, times = [row["bytes"] for row in rows], [row["ours"] for row in rows]
+        axes.loglog(sizes, times, marker=".", markersize=4, linewidth=1.1, label=name)
+    ends, heights = axes.get_xlim(), axes.get_ylim()
+    axes.plot(ends, [end / results["roof"] for end in ends], "--", color=ROOF, label="at the copy's bandwidth")
+    axes.set(xlim=ends, ylim=heights, xlabel="Bytes moved, in bf16", ylabel="Time of one call")
+    axes.set_title(f"eaves on {results['machine']}")
+    for axis, unit in ((axes.xaxis, "B"), (axes.yaxis, "s")):
+        axis.set_major_formatter(EngFormatter(unit))
+        axis.set_minor_locator(NullLocator())
+    axes.grid(color="#e5e5e5")
+    axes.legend(frameon=False)
+    return figure
+
+
+def draw(results: Results, folder: Path) -> None:
+    streaming = [row for row in results["rows"] if row["bytes"] >= STREAMING_BYTES and not row["fault"]]
+    # Text stays text and names repeat, so that a chart is small and one set of figures gives one file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "eaves"}):
+        if streaming:
+            shares_chart(results, streaming).savefig(folder / "chart.svg", metadata={"Date": None})
+        if results["sweep"]:
+            sweep_chart(results).savefig(folder / "sweep.svg", metadata={"Date": None})
