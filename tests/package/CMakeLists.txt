@@ -19,6 +19,22 @@ file(WRITE ${PROJECT_BINARY_DIR}/user.cpp "${CMAKE_MATCH_1}")
 add_executable(user ${PROJECT_BINARY_DIR}/user.cpp)
 target_link_libraries(user PRIVATE eaves::eaves)
 
+# The manual's examples are statements, which must compile and be accepted.
+set(manual "#include <eaves/eaves.h>\n#include <vector>\nint main() {\n")
+file(GLOB pages ../../docs/*.md)
+foreach(page IN LISTS pages)
+  file(READ ${page} rest)
+  while(rest MATCHES "```cpp\n([^`]*)```(.*)")
+    string(APPEND manual "{\n${CMAKE_MATCH_1}}\n")
+    set(rest "${CMAKE_MATCH_2}")
+  endwhile()
+endforeach()
+file(WRITE ${PROJECT_BINARY_DIR}/manual.cpp "${manual}}\n")
+
+add_executable(manual ${PROJECT_BINARY_DIR}/manual.cpp)
+target_link_libraries(manual PRIVATE eaves::eaves)
+
 enable_testing()
+add_test(NAME manual COMMAND manual)
 add_test(NAME readme COMMAND user)
 set_tests_properties(readme PROPERTIES PASS_REGULAR_EXPRESSION "^${printed}\n$")

@@ -1,0 +1,70 @@
+"""The public names are frozen, the manual gives their signatures, and its examples run."""
+
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import eaves
+
+ROOT = Path(__file__).parents[2]
+FAMILY_PAGES = ["move", "sum", "softmax", "rope", "rope_frequencies", "blas", "decoder"]
+PUBLIC = {
+    eaves: """RopeFrequencies add append_kv axpy column_sum concat copy decode_attention distributed dot gemv
+        log_softmax logsumexp matmul_softmax merge_attention nrm2 permute permute_matrix rms_norm rope
+        rope_append rope_at scal softmax softmax_apply softmax_backward softmax_finalize
+        softmax_finalize_grouped softmax_partials swiglu""",
+    eaves.RopeFrequencies: "amplitude from_config from_values rotary_dim sections table values",
+    eaves.distributed: "column_sum dot logsumexp merge_attention nrm2 softmax",
+}
+
+
+def page(name):
+    return (ROOT / f"{name}.md").read_text(encoding="utf-8")
+
+
+def examples(name):
+    return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+
+
+def numbers_in(text):
+    return [float(number) for number in re.findall(r"-?\d+\.?\d*", text)]
+
+
+def spelled(function):
+    """The signature as the manual writes it."""
+    parameters = inspect.signature(function).parameters
+    bare = [given.replace(annotation=given.empty) for name, given in parameters.items() if name != "self"]
+    text = f"{function.__name__}{inspect.Signature(bare)}"
+    return text.replace("'", '"').replace(str(np.e), "math.e").replace("e-0", "e-")
+
+
+def test_the_public_names():
+    for owner in (eaves, eaves.RopeFrequencies):
+        assert [name for name in dir(owner) if not name.startswith("_")] == PUBLIC[owner].split()
+    for module in (eaves, eaves.distributed):
+        assert module.__all__ == PUBLIC[module].split()
+
+
+def test_the_manual_has_every_signature():
+    manual = "".join(page(f"docs/{name}") for name in [*FAMILY_PAGES, "python"])
+    members = [getattr(owner, name) for owner, names in PUBLIC.items() for name in names.split()]
+    signatures = [spelled(member) for member in members if callable(member)]
+    assert [text for text in signatures if not re.search(f"[`.]{re.escape(text)}`", manual)] == []
+
+
+@pytest.mark.parametrize("name", FAMILY_PAGES)
+def test_the_examples_of_a_family(name):
+    assert examples(f"docs/{name}")
+    for example in examples(f"docs/{name}"):
+        exec(example, {"eaves": eaves, "np": np})
+
+
+def test_the_readmes_example_prints_what_its_comment_says(capsys):
+    example = examples("README")[0]
+    promised = numbers_in(example.rsplit("#", 1)[1])
+    exec(example, {})
+    assert promised
+    assert numbers_in(capsys.readouterr().out) == pytest.approx(promised, rel=1e-6)
