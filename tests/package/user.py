@@ -11,6 +11,8 @@ import eaves
 package = Path(eaves.__file__).parent
 assert "site-packages" in package.parts, package
 assert (package / "py.typed").exists()
+assert (package / "_native.pyi").exists()
+assert eaves.softmax.__doc__
 
 example = (Path(__file__).parents[2] / "README.md").read_text().split("```python\n")[1].split("```")[0]
 with contextlib.redirect_stdout(io.StringIO()) as printed:
