@@ -49,7 +49,10 @@ def seconds(calls: Mapping[str, Call], sets: Sequence[Inputs], device: str) -> d
 
 
 def wall_times(call: Call, sets: Sequence[Inputs]) -> Iterator[float]:
+    deadline = time.perf_counter() + 1  # PyTorch takes seconds over a 16-bit product on some CPUs
     for i in range(max(ROUNDS, len(sets))):
+        if i >= 3 and time.perf_counter() > deadline:
+            return
         begun = time.perf_counter()
         call(*sets[(i + 2) % len(sets)])
         yield time.perf_counter() - begun

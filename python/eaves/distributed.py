@@ -16,18 +16,21 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup
 
+    from eaves._dispatch import DType
+
 __all__ = ["column_sum", "dot", "logsumexp", "merge_attention", "nrm2", "softmax"]
 
 
 def softmax(
-    x: Tensor, axis: int = -1, *, scale: float = 1.0, dtype: Any = None, group: ProcessGroup | None = None
+    x: Tensor, axis: int = -1, *, scale: float = 1.0, dtype: DType = None, group: ProcessGroup | None = None
 ) -> Tensor:
     """This rank's shard of the softmax of `scale * x`, where `axis` is the sharded one."""
     _admit("softmax", x=x)
     rows = _rows("softmax", x, axis)
+    dtype = eaves.softmax(x.new_empty(0), dtype=dtype).dtype  # refuses a bad one before the collective
     peak, total = _gathered_partials(rows, scale, group)
     peak, inverse = eaves.softmax_finalize(peak, total)
-    result = x.new_empty(x.shape, dtype=_named(dtype))
+    result = x.new_empty(x.shape, dtype=dtype)
     eaves.softmax_apply(rows, peak, inverse, scale=scale, out=_rows("softmax", result, axis))
     return result
 
@@ -74,7 +77,7 @@ def nrm2(x: Tensor, *, group: ProcessGroup | None = None) -> Tensor:
     return eaves.nrm2(_gathered(eaves.nrm2(x), group))
 
 
-def column_sum(x: Tensor, *, dtype: Any = None, group: ProcessGroup | None = None) -> Tensor:
+def column_sum(x: Tensor, *, dtype: DType = None, group: ProcessGroup | None = None) -> Tensor:
     """The sum over every axis but the last of an array whose rows are sharded, rounded once."""
     _admit("column_sum", x=x)
     partial = eaves.column_sum(x, dtype="float64" if x.element_size() == 8 else "float32")
@@ -94,10 +97,10 @@ def _admit(operation: str, **tensors: Tensor) -> None:
             raise RuntimeError(f"{prefix} a tensor that needs no gradient, got one that does")
 
 
-def _named(dtype: Any) -> Any:
+def _named(dtype: str) -> Any:
     import torch
 
-    return getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    return getattr(torch, dtype)
 
 
 def _rounded_up(size: int) -> int:

@@ -9,11 +9,11 @@
 
 namespace eaves {
 
-/// The strides of a (batch, token, head, feature) array, which may lack the batch.
-inline HeadStrides head_strides(const Argument& array) {
+/// The strides of a (batch, token, head, feature) array, which may lack the batch. Axes count from the end.
+inline HeadStrides head_strides(const Argument& array, int token_axis = -3, int head_axis = -2) {
   return {.batch = array.stride(-4),
-          .token = array.stride(-3),
-          .head = array.stride(-2),
+          .token = array.stride(token_axis),
+          .head = array.stride(head_axis),
           .feature = array.run_stride()};
 }
 

@@ -36,17 +36,11 @@ int64_t pairs_of(const Call& call, const RopeFrequencies& frequencies, int64_t f
 
 /// Axes are counted from the end.
 RotatedHeads rotated_heads(const Argument& in, const Target& out, int token_axis = -3, int head_axis = -2) {
-  const auto strides_of = [&](const Argument& array) {
-    return HeadStrides{.batch = array.stride(-4),
-                       .token = array.stride(token_axis),
-                       .head = array.stride(head_axis),
-                       .feature = array.run_stride()};
-  };
   return {.in = in.data(),
           .out = out.address(),
           .heads = in.empty() ? 0 : in.size(head_axis),
-          .in_strides = strides_of(in),
-          .out_strides = strides_of(out)};
+          .in_strides = head_strides(in, token_axis, head_axis),
+          .out_strides = head_strides(out, token_axis, head_axis)};
 }
 
 /// The q and k of rope and rope_at, and their outputs.

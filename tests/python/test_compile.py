@@ -134,6 +134,7 @@ def test_the_first_call_of_a_process_can_be_compiled():
 
 def test_tensors_with_no_memory():
     assert eaves.logsumexp(torch.empty(2, 3, device="meta")).shape == (2,)
+    assert eaves.logsumexp(torch.empty((), device="meta")).shape == ()
     with FakeTensorMode():
         fake = torch.empty(2, 3)
     assert eaves.permute(fake, (1, 0)).shape == (3, 2)

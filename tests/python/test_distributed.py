@@ -82,5 +82,7 @@ def test_bad_input_is_refused_before_the_collective():
         distributed.softmax(torch.ones(2).numpy())
     with pytest.raises(ValueError, match="axis must"):
         distributed.softmax(torch.ones(2), 1)
+    with pytest.raises(TypeError, match="dtype must"):
+        distributed.softmax(torch.ones(2), dtype="half-float")
     with pytest.raises(ValueError, match="lse must"):
         distributed.merge_attention(torch.ones(2, 3), torch.ones(3))

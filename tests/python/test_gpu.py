@@ -1,5 +1,6 @@
 """Streams, graphs, scratch memory and huge arrays on a real GPU."""
 
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 
 import eaves
 from cases import CASES, Draw, ints
+from eaves import _native
 from places import Place, assert_close, needs_cupy, same_bits
 
 pytestmark = pytest.mark.gpu
@@ -56,6 +58,23 @@ def test_the_first_call_of_a_process_can_be_captured():
         graph.replay()
         print(round(norm.item(), 4))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "13.0"
+
+
+def test_a_gpu_that_the_build_does_not_cover_is_named():
+    if not all(name.endswith("-real") for name in _native.system_info()["cuda_architectures"].split()):
+        pytest.skip("needs a build without PTX")
+    script = """if True:
+        import eaves, torch
+        try:
+            eaves.nrm2(torch.empty(2, device="cuda"))
+        except RuntimeError as error:
+            print(error, eaves.nrm2(torch.ones(4)).item())"""
+    ignoring_binaries = os.environ | {"CUDA_FORCE_PTX_JIT": "1", "CUDA_MODULE_LOADING": "LAZY"}
+    report = subprocess.check_output(
+        [sys.executable, "-c", script], text=True, env=ignoring_binaries, timeout=60
+    )
+    assert "rebuild with CUDAARCHS={}{}".format(*torch.cuda.get_device_capability()) in report
+    assert report.endswith(" 2.0\n")
 
 
 def test_scalars_and_slots_are_read_at_replay():

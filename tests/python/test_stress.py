@@ -100,5 +100,6 @@ def test_memory_is_flat(place):
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    settled = resident_after(1000)
+    settled, on_gpu = resident_after(1000), torch.cuda.memory_allocated()
     assert resident_after(20_000) - settled < 500_000  # 5 bytes a call
+    assert torch.cuda.memory_allocated() <= on_gpu

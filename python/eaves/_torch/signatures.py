@@ -148,7 +148,7 @@ def like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def without(shape: Sequence[int], axis: int) -> list[int]:
-    rest = list(shape)
+    rest = list(shape) or [1]  # a 0-d array is one row of one element
     rest.pop(axis)
     return rest
 
