@@ -41,9 +41,10 @@ def shares_chart(results: Results, rows: list[Row]) -> Figure:
     families, roof = by_family(rows), results["roof"]
     figure = Figure(figsize=(8, 1.6 + 0.36 * len(families)), layout="constrained")
     axes = figure.subplots()
+    peers = peer_names(results)
     sides = [
         ("eaves", OURS, -0.19, lambda row: row["ours"]),
-        (f"the fastest of {peer_names(results)}", THEIRS, 0.19, lambda row: best_peer(row)[1]),
+        (f"the fastest of {peers}" if "," in peers else peers, THEIRS, 0.19, lambda row: best_peer(row)[1]),
     ]
     for label, colour, offset, time_of in sides:
         shares = [[share(row, time_of(row), roof) for row in family] for family in families.values()]

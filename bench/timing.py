@@ -27,7 +27,7 @@ def machine(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     info = _native.system_info()
-    return f"{info['threads']} CPU threads, {info['instruction_set']}"
+    return f"{info['threads']}-thread CPU, {info['instruction_set']}"
 
 
 def seconds(calls: Mapping[str, Call], sets: Sequence[Inputs], device: str) -> dict[str, float]:
