@@ -94,6 +94,12 @@ const C* view_or_widen(Input from, int64_t stride, int64_t count, C* spare) {
   return spare;
 }
 
+/// Calls body(std::type_identity<C>{}) with the compute type of a float type.
+template <class Body>
+void with_compute_type(DType type, const Body& body) {
+  with_type<float, double>(compute_type(type), body);
+}
+
 /// Calls body(std::type_identity<T>{}) for a float type that C holds exactly.
 template <class C, class Body>
 void with_float_up_to(DType type, const Body& body) {

@@ -17,18 +17,15 @@ constexpr int64_t kLongRowBytes = 512;
 /// Dense spans are handed to threads in pieces of this size.
 constexpr int64_t kSpanBytes = 16 << 10;
 
-struct Span {
-  void* out;
-  const void* a;
-  const void* b;
-  int64_t count;
-};
-
+/// The kernel for dense spans, and its settings.
 struct Mapping {
-  void (*apply)(const Mapping& self, Span span);
+  void (*function)(const Mapping& self, void* out, const void* a, const void* b, int64_t count);
   double alpha;
-
   bool prefetches;
+
+  void operator()(void* out, const void* a, const void* b, int64_t count) const {
+    function(*this, out, a, b, count);
+  }
 };
 
 template <MapOp Op, class C, class T, class Lanes>
@@ -47,11 +44,12 @@ HWY_INLINE HWY_FLATTEN Vec<C> evaluate(Vec<C> alpha, const T* a, const T* b, int
 
 /// `add` is `axpy` with alpha 1.
 template <MapOp Op, class T, class Out = T>
-HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
+HWY_FLATTEN void map_span(const Mapping& kernel, void* out_data, const void* a_data, const void* b_data,
+                          int64_t count) {
   using C = std::common_type_t<Compute<T>, Compute<Out>>;
-  auto* out = static_cast<Out*>(span.out);
-  const auto* a = static_cast<const T*>(span.a);
-  const auto* b = static_cast<const T*>(span.b);
+  auto* out = static_cast<Out*>(out_data);
+  const auto* a = static_cast<const T*>(a_data);
+  const auto* b = static_cast<const T*>(b_data);
   const Vec<C> alpha = splat(static_cast<C>(kernel.alpha));
   const auto map = [&](int64_t i, auto lanes) {
     store(evaluate<Op, C>(alpha, a, b, i, lanes), out + i, lanes);
@@ -60,9 +58,9 @@ HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
   int64_t i = 0;
   if constexpr (std::is_same_v<T, C> && std::is_same_v<Out, C> && Op != MapOp::swiglu) {
     // So little arithmetic waits on stores, which cost double across two cache lines.
-    i = std::min(span.count, lanes_to_boundary<C>(out));
+    i = std::min(count, lanes_to_boundary<C>(out));
     if (i > 0) map(0, Part{static_cast<std::size_t>(i)});
-    const int64_t unrolled_end = kernel.prefetches ? 0 : span.count - 4 * kLanes<C> + 1;
+    const int64_t unrolled_end = kernel.prefetches ? 0 : count - 4 * kLanes<C> + 1;
     for (; i < unrolled_end; i += 4 * kLanes<C>) {
       Vec<C> results[4];
       HWY_UNROLL(4)
@@ -71,7 +69,7 @@ HWY_FLATTEN void map_span(const Mapping& kernel, Span span) {
       for (int k = 0; k < 4; ++k) store(results[k], out + i + k * kLanes<C>);
     }
   }
-  for_each_vector<C>(span.count - i, [&](int64_t j, auto lanes) {
+  for_each_vector<C>(count - i, [&](int64_t j, auto lanes) {
     prefetch(a + i + j);
     if constexpr (Op != MapOp::scale) prefetch(b + i + j);
     prefetch(out + i + j);
@@ -87,14 +85,14 @@ Mapping choose_kernel(const MapProblem& problem) {
   }
   if (problem.op == MapOp::swiglu) {
     with_float(problem.a.type,
-               [&]<class T>(std::type_identity<T>) { kernel.apply = map_span<MapOp::swiglu, T>; });
+               [&]<class T>(std::type_identity<T>) { kernel.function = map_span<MapOp::swiglu, T>; });
   } else {
     with_any_float(problem.a.type, [&]<class T>(std::type_identity<T>) {
-      kernel.apply = problem.op != MapOp::scale
-                         ? map_span<MapOp::axpy, T>
-                         : with_any_float(problem.out.type, []<class Out>(std::type_identity<Out>) {
-                             return &map_span<MapOp::scale, T, Out>;
-                           });
+      kernel.function = problem.op != MapOp::scale
+                            ? map_span<MapOp::axpy, T>
+                            : with_any_float(problem.out.type, []<class Out>(std::type_identity<Out>) {
+                                return &map_span<MapOp::scale, T, Out>;
+                              });
     });
   }
   return kernel;
@@ -143,7 +141,7 @@ Extent choose_patch(const Strides (&strides)[3], Extent whole, int arrays, int64
   return {std::min(whole.rows, room / columns), columns};
 }
 
-void map_patches(const MapProblem& problem, const Mapping& kernel) {
+HWY_NOINLINE void map_patches(const MapProblem& problem, const Mapping& kernel) {
   Axes<3> patches = problem.axes;
   if (patches.rank == 1) {
     patches.rank = 0;
@@ -173,8 +171,8 @@ void map_patches(const MapProblem& problem, const Mapping& kernel) {
       const auto& offsets = cursor.offsets();
       void* out = advance(problem.out, offsets[MapProblem::kOut]).data;
       const bool dense = is_dense(strides[MapProblem::kOut], extent);
-      kernel.apply(kernel, {dense ? out : results, a(offsets[MapProblem::kA], extent),
-                            b(offsets[MapProblem::kB], extent), extent.rows * extent.columns});
+      kernel(dense ? out : results, a(offsets[MapProblem::kA], extent), b(offsets[MapProblem::kB], extent),
+             extent.rows * extent.columns);
       if (!dense)
         copy_grid(out, strides[MapProblem::kOut], results, {extent.columns, 1}, extent,
                   size_of(problem.out.type));
@@ -182,15 +180,15 @@ void map_patches(const MapProblem& problem, const Mapping& kernel) {
   });
 }
 
-void map_flat(const MapProblem& problem, const Mapping& kernel) {
+HWY_NOINLINE void map_flat(const MapProblem& problem, const Mapping& kernel) {
   const int64_t count = problem.axes.size[0];
   constexpr int64_t kPiece = 2048;
   const int64_t bytes = std::max(4, size_of(problem.a.type)) * (problem.b.data != nullptr ? 3 : 2);
   parallel_for(divide_up(count, kPiece), kPiece * bytes, [&](int64_t begin, int64_t end) {
     const int64_t first = begin * kPiece;
-    kernel.apply(kernel, {advance(problem.out, first).data, advance(problem.a, first).data,
-                          problem.b.data != nullptr ? advance(problem.b, first).data : nullptr,
-                          std::min(count, end * kPiece) - first});
+    kernel(advance(problem.out, first).data, advance(problem.a, first).data,
+           problem.b.data != nullptr ? advance(problem.b, first).data : nullptr,
+           std::min(count, end * kPiece) - first);
   });
 }
 
@@ -200,11 +198,15 @@ void run(const MapProblem& problem) {
   const Mapping kernel = choose_kernel(problem);
   if (problem.op == MapOp::axpy && kernel.alpha == 0) return;
   const Axes<3>& axes = problem.axes;
-  if (axes.rank == 1 && axes.inner_stride(MapProblem::kOut) == 1 && axes.inner_stride(MapProblem::kA) == 1 &&
-      (problem.b.data == nullptr || axes.inner_stride(MapProblem::kB) == 1)) {
+  const bool flat = axes.rank == 1 && axes.stride[MapProblem::kOut][0] == 1 &&
+                    axes.stride[MapProblem::kA][0] == 1 &&
+                    (problem.b.data == nullptr || axes.stride[MapProblem::kB][0] == 1);
+  if (!flat) {
+    map_patches(problem, kernel);
+  } else if (kernel.prefetches) {
     map_flat(problem, kernel);
   } else {
-    map_patches(problem, kernel);
+    kernel(problem.out.data, problem.a.data, problem.b.data, axes.size[0]);
   }
 }
 

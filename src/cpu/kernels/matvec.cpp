@@ -18,6 +18,7 @@ constexpr int64_t kChain = 128;
 /// Work is cut into tasks of this many bytes, up to a count that any machine can balance.
 constexpr int64_t kTaskBytes = 64 << 10;
 constexpr int64_t kMostTasks = 128;
+constexpr int64_t kMostPanel = 512;
 constexpr int64_t kStagedElements = 2048;
 
 enum class Method : std::uint8_t {
@@ -49,13 +50,17 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
   plan.method = along_terms ? Method::dots : Method::rows;
   plan.staged =
       (along_terms ? term_stride : problem.a_output_stride) != 1 || compute_type(problem.a.type) != dtype_of<C>;
+  const bool native = !plan.staged && problem.a.type == dtype_of<C>;
   const int64_t tasks = std::clamp<int64_t>(
       outputs * size_of(problem.a.type) * std::min(terms, kTaskBytes * kMostTasks) / kTaskBytes, 1, kMostTasks);
   if (along_terms) {
     plan.block = plan.staged ? kStagedElements / 8 : kRoom;
     // Each panel widens x again, unless one block holds it all.
-    const int64_t least = terms <= plan.block ? 4 : 32;
-    plan.panel = plan.staged ? 8 : std::clamp<int64_t>(round_up(divide_up(outputs, tasks), 4), least, 512);
+    int64_t least = terms <= plan.block ? 4 : 32;
+    // Bands of 32 KiB give the prefetcher time to start, if that leaves eight panels.
+    if (native) least = std::clamp(std::min(outputs / 8, divide(kBands * kRoom * 2, terms)), least, kMostPanel);
+    const int64_t step = native ? banded_rows<C>(problem.a_output_stride) : 4;
+    plan.panel = plan.staged ? 8 : round_up(std::clamp(divide_up(outputs, tasks), least, kMostPanel), step);
   } else {
     const int64_t widest = plan.staged ? kStagedElements / 8 : kRoom;
     plan.panel = std::min(outputs, round_up(divide_up(outputs, divide_up(outputs, widest)), kLineBytes));
@@ -71,7 +76,8 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
   const int64_t most = std::max(terms / 256, tasks < kMostTasks ? std::min<int64_t>(terms / 32, 8) : 0);
   const int64_t wanted = std::clamp<int64_t>(most, 1, divide_up(tasks, divide_up(outputs, plan.panel)));
   const auto segments = static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(wanted)));
-  plan.segment = round_up(divide_up(terms, segments), along_terms ? kLineBytes : 4 * plan.fold);
+  const int64_t step = native && plan.method == Method::rows ? banded_rows<C>(term_stride) : 4 * plan.fold;
+  plan.segment = round_up(divide_up(terms, segments), along_terms ? kLineBytes : step);
   return plan;
 }
 
@@ -151,33 +157,52 @@ class Summer {
   int64_t held_term_ = -1;
 };
 
-/// Scales a panel's sums, or zeros if there are none, and stores them.
+/// to = alpha * sums + beta * old. With beta 0, `old` is not read.
 template <class C>
-void store_outputs(const MatvecProblem& problem, int64_t first, int64_t outputs, const C* sums) {
+HWY_INLINE HWY_FLATTEN void combine(C alpha, const C* sums, C beta, const C* old, C* to, int64_t count) {
+  for_each_vector<C>(count, [&](int64_t i, auto lanes) {
+    const Vec<C> scaled = hn::Mul(load<C>(sums + i), splat(alpha));
+    store(beta != 0 ? hn::MulAdd(splat(beta), load<C>(old + i, lanes), scaled) : scaled, to + i, lanes);
+  });
+}
+
+/// Any output, by way of buffers. No sums stand for zeros, whatever they would be scaled by.
+template <class C>
+HWY_NOINLINE void stage_outputs(const MatvecProblem& problem, int64_t first, int64_t outputs, const C* sums) {
   constexpr int64_t kChunk = 512;
   alignas(kLineBytes) C results[kChunk];
-  alignas(kLineBytes) C other[kChunk];
-  const C alpha = value_of<C>(problem.alpha);
+  alignas(kLineBytes) C spare[kChunk];
+  const C alpha = sums != nullptr ? value_of<C>(problem.alpha) : 0;
   const C beta = value_of<C>(problem.beta);
   for (int64_t done = 0; done < outputs; done += kChunk) {
     const int64_t count = std::min(kChunk, outputs - done);
     const Output out = advance(problem.out, (first + done) * problem.out_stride);
-    const bool scales = sums != nullptr && problem.row_scale != nullptr;
-    if (scales) {
+    const C* terms = results;
+    if (sums == nullptr) {
+      fill<C>(results, count, 0);
+    } else if (problem.row_scale != nullptr) {
       const Input row_scale{problem.row_scale, dtype_of<C>};
       widen(advance(row_scale, (first + done) * problem.row_scale_stride), problem.row_scale_stride, count,
             results);
+      for (int64_t i = 0; i < count; i += kLanes<C>)
+        store(hn::Mul(load<C>(sums + done + i), load<C>(results + i)), results + i);
+    } else {
+      terms = sums + done;
     }
-    const C* old = beta != 0 ? view_or_widen(as_input(out), problem.out_stride, count, other) : nullptr;
-    C* target = out.type == dtype_of<C> && problem.out_stride == 1 ? static_cast<C*>(out.data) : results;
-    for_each_vector<C>(count, [&](int64_t i, auto lanes) {
-      Vec<C> result = sums != nullptr ? load<C>(sums + done + i) : splat<C>(0);
-      if (scales) result = hn::Mul(result, load<C>(results + i));
-      if (sums != nullptr) result = hn::Mul(result, splat(alpha));
-      if (old != nullptr) result = hn::MulAdd(splat(beta), load<C>(old + i, lanes), result);
-      store(result, target + i, lanes);
-    });
-    if (target == results) narrow(results, out, problem.out_stride, count);
+    const C* old = beta != 0 ? view_or_widen(as_input(out), problem.out_stride, count, spare) : nullptr;
+    combine(alpha, terms, beta, old, results, count);
+    narrow(results, out, problem.out_stride, count);
+  }
+}
+
+/// Scales a panel's sums and stores them.
+template <class C>
+HWY_INLINE void store_outputs(const MatvecProblem& problem, int64_t first, int64_t outputs, const C* sums) {
+  if (problem.out.type == dtype_of<C> && problem.out_stride == 1 && problem.row_scale == nullptr) {
+    C* out = static_cast<C*>(problem.out.data) + first;
+    combine(value_of<C>(problem.alpha), sums, value_of<C>(problem.beta), out, out, outputs);
+  } else {
+    stage_outputs(problem, first, outputs, sums);
   }
 }
 
@@ -213,9 +238,11 @@ HWY_INLINE HWY_FLATTEN void sum_columns(const C* a, int64_t stride, int64_t rows
 template <class C>
 bool multiply_small(const MatvecProblem& problem, int64_t terms) {
   constexpr int64_t kMostSide = 512;
+  // Threads would also have to plan, and to hand over their sums.
+  constexpr int64_t kSmallBytes = kParallelBytes * 4 / 3;
   const int64_t term_stride = problem.terms.inner_stride(MatvecProblem::kA);
   if (problem.x.data == nullptr || terms > kMostSide || problem.outputs > kMostSide ||
-      terms * problem.outputs * kBytes<C> >= kParallelBytes ||
+      terms * problem.outputs * kBytes<C> >= kSmallBytes ||
       (term_stride != 1 && problem.a_output_stride != 1) || compute_type(problem.a.type) != dtype_of<C>) {
     return false;
   }
@@ -225,7 +252,7 @@ bool multiply_small(const MatvecProblem& problem, int64_t terms) {
   if (term_stride == 1) {
     fill<C>(sums, problem.outputs, 0);
     dot_rows(problem.a, problem.a_output_stride, {problem.outputs, terms}, x, sums);
-  } else if (problem.a.type == dtype_of<C>) {
+  } else if (problem.a.type == dtype_of<C> && problem.outputs <= 8 * kLanes<C>) {
     const auto* a = static_cast<const C*>(problem.a.data);
     int64_t done = 0;
     for (; done + 4 * kLanes<C> <= problem.outputs; done += 4 * kLanes<C>)
@@ -242,13 +269,7 @@ bool multiply_small(const MatvecProblem& problem, int64_t terms) {
 }
 
 template <class C>
-void matvec(const MatvecProblem& problem) {
-  const int64_t terms = problem.terms.count();
-  if (terms == 0 || value_of<C>(problem.alpha) == 0) {
-    store_outputs<C>(problem, 0, problem.outputs, nullptr);
-    return;
-  }
-  if (multiply_small<C>(problem, terms)) return;
+HWY_NOINLINE void multiply_planned(const MatvecProblem& problem, int64_t terms) {
   const Plan plan = make_plan<C>(problem, terms);
   const int64_t panels = divide_up(problem.outputs, plan.panel);
   const int64_t segments = divide_up(terms, plan.segment);
@@ -283,14 +304,21 @@ void matvec(const MatvecProblem& problem) {
   });
 }
 
+template <class C>
+void matvec(const MatvecProblem& problem) {
+  const int64_t terms = problem.terms.count();
+  if (terms == 0 || value_of<C>(problem.alpha) == 0) {
+    stage_outputs<C>(problem, 0, problem.outputs, nullptr);
+  } else if (!multiply_small<C>(problem, terms)) {
+    multiply_planned<C>(problem, terms);
+  }
+}
+
 }  // namespace
 
 void run(const MatvecProblem& problem) {
-  if (compute_type(problem.a.type, problem.out.type) == DType::f64) {
-    matvec<double>(problem);
-  } else {
-    matvec<float>(problem);
-  }
+  with_compute_type(compute_type(problem.a.type, problem.out.type),
+                    [&]<class C>(std::type_identity<C>) { matvec<C>(problem); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

@@ -15,6 +15,15 @@ struct Vectors {
   int64_t result_pitch = 0;
 };
 
+inline constexpr int kBands = 8;
+
+/// A matrix in the compute type is summed in multiples of this many rows, a power of two, and what is left
+/// over more slowly and in another order.
+template <class C>
+int64_t banded_rows(int64_t stride) {
+  return kBands * kLanes<C> >> std::countr_zero(static_cast<std::uint64_t>(stride | kLanes<C>));
+}
+
 /// dots[row] = sum over columns of a * x. Up to three more dots are written.
 template <class C>
 void dot_rows(Input a, int64_t stride, Extent extent, const C* x, C* dots, Vectors vectors = {});

@@ -39,6 +39,8 @@ HWY_API void prefetch(const void* address, int64_t bytes_ahead = kPrefetchBytes)
   __builtin_prefetch(static_cast<const std::byte*>(address) + bytes_ahead);
 }
 
+HWY_API void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 template <class C>
 HWY_API Vec<C> splat(C value) {
   return hn::Set(Tag<C>(), value);
@@ -244,6 +246,19 @@ void fill(C* to, int64_t count, C value) {
 template <class C>
 void add_to(C* to, const C* from, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes<C>) store(hn::Add(load<C>(to + i), load<C>(from + i)), to + i);
+}
+
+/// to += factor * from, in whole vectors.
+template <class C>
+void add_scaled(C* to, C factor, const C* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<C>)
+    store(hn::MulAdd(splat(factor), load<C>(from + i), load<C>(to + i)), to + i);
+}
+
+/// values *= factor, in whole vectors.
+template <class C>
+void scale_by(C* values, C factor, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<C>) store(hn::Mul(load<C>(values + i), splat(factor)), values + i);
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET
