@@ -13,22 +13,31 @@ constexpr int64_t kStaged = 2048;
 
 /// Runs of Step to 2 * Step bytes take one move, or two that overlap.
 template <int64_t Step>
-void copy_short_runs(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride, int64_t runs,
-                     int64_t bytes) {
+HWY_FLATTEN void copy_short_runs(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+                                 int64_t runs, int64_t bytes) {
   constexpr int64_t kRunsAhead = 32;
   const int64_t last = bytes - Step;
-  if (Step < 16 && last == 0) {
-    HWY_UNROLL(4)
-    for (int64_t run = 0; run < runs; ++run) move_bytes<Step>(to + run * to_stride, from + run * from_stride);
-    return;
-  }
-  for (int64_t run = 0; run < runs; ++run, to += to_stride, from += from_stride) {
-    if constexpr (Step >= 16) {
-      prefetch(from, kRunsAhead * from_stride);
-      prefetch(to, kRunsAhead * to_stride);
+  // Tiny runs mostly share lines, and so their prefetches.
+  constexpr int64_t kBatch = std::clamp<int64_t>(16 / Step, 1, 4);
+  const auto copy = [&](auto exact) {
+    const auto copy_run = [&] {
+      move_bytes<Step>(to, from);
+      if (!exact) move_bytes<Step>(to + last, from + last);
+      to += to_stride;
+      from += from_stride;
+    };
+    for (; runs >= kBatch; runs -= kBatch) {
+      prefetch(from, kBatch * kRunsAhead * from_stride);
+      prefetch(to, kBatch * kRunsAhead * to_stride);
+      HWY_UNROLL(4)
+      for (int k = 0; k < kBatch; ++k) copy_run();
     }
-    move_bytes<Step>(to, from);
-    move_bytes<Step>(to + last, from + last);
+    for (; runs > 0; --runs) copy_run();
+  };
+  if (last == 0) {
+    copy(std::true_type{});
+  } else {
+    copy(std::false_type{});
   }
 }
 
@@ -165,6 +174,16 @@ Extent staged_piece(Strides strides, Extent extent) {
   return {divide(kStaged, columns), columns};
 }
 
+/// Calls body(row, column, part) for the pieces that cover a grid.
+template <class Body>
+void for_each_piece(Extent extent, Extent piece, const Body& body) {
+  for (int64_t row = 0; row < extent.rows; row += piece.rows) {
+    for (int64_t column = 0; column < extent.columns; column += piece.columns)
+      body(row, column,
+           Extent{std::min(piece.rows, extent.rows - row), std::min(piece.columns, extent.columns - column)});
+  }
+}
+
 }  // namespace
 
 void copy_runs(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride, int64_t runs,
@@ -221,15 +240,11 @@ void widen(Input from, Strides strides, Extent extent, C* to, int64_t pitch) {
   Extent piece = staged_piece(strides, extent);
   if (piece.columns < extent.columns && pitch < round_up(extent.columns, kLanes<C>)) piece.rows = 1;
   alignas(kLineBytes) std::byte staged[kStaged * sizeof(C)];
-  for (int64_t row = 0; row < extent.rows; row += piece.rows) {
-    for (int64_t column = 0; column < extent.columns; column += piece.columns) {
-      const Extent part{std::min(piece.rows, extent.rows - row),
-                        std::min(piece.columns, extent.columns - column)};
-      const Input source = advance(from, row * strides.row + column * strides.column);
-      copy_grid(staged, {part.columns, 1}, source.data, strides, part, size_of(from.type));
-      widen_dense({staged, from.type}, part.columns, part, to + row * pitch + column, pitch);
-    }
-  }
+  for_each_piece(extent, piece, [&](int64_t row, int64_t column, Extent part) {
+    const Input source = advance(from, row * strides.row + column * strides.column);
+    copy_grid(staged, {part.columns, 1}, source.data, strides, part, size_of(from.type));
+    widen_dense({staged, from.type}, part.columns, part, to + row * pitch + column, pitch);
+  });
 }
 
 template <class C>
@@ -245,15 +260,11 @@ void narrow(const C* from, int64_t pitch, Output to, Strides strides, Extent ext
   }
   const Extent piece = staged_piece(strides, extent);
   alignas(kLineBytes) std::byte staged[kStaged * sizeof(C)];
-  for (int64_t row = 0; row < extent.rows; row += piece.rows) {
-    for (int64_t column = 0; column < extent.columns; column += piece.columns) {
-      const Extent part{std::min(piece.rows, extent.rows - row),
-                        std::min(piece.columns, extent.columns - column)};
-      const Output target = advance(to, row * strides.row + column * strides.column);
-      narrow_dense(from + row * pitch + column, pitch, {staged, to.type}, part.columns, part);
-      copy_grid(target.data, strides, staged, {part.columns, 1}, part, size_of(to.type));
-    }
-  }
+  for_each_piece(extent, piece, [&](int64_t row, int64_t column, Extent part) {
+    const Output target = advance(to, row * strides.row + column * strides.column);
+    narrow_dense(from + row * pitch + column, pitch, {staged, to.type}, part.columns, part);
+    copy_grid(target.data, strides, staged, {part.columns, 1}, part, size_of(to.type));
+  });
 }
 
 template void widen(Input, Strides, Extent, float*, int64_t);

@@ -1,10 +1,12 @@
-// Strided copies and concatenation. A copy goes tile by tile, where a tile is a box of the loop nest that
+// Strided copies. A copy goes tile by tile, where a tile is a box of the loop nest that
 // is long along the fastest axes of both arrays. If its runs are short on either side, it is gathered
-// into one buffer, reordered into another and scattered, so that memory sees only long runs.
+// into one buffer, reordered into another and scattered, so that memory sees only long runs. The next tile
+// is fetched meanwhile.
 
 #include "problem/move.h"
 
 #include <numeric>
+#include <utility>
 
 #include "cpu/kernels/reorder.h"
 #include "cpu/kernels/stream.h"
@@ -23,6 +25,8 @@ constexpr int64_t kDirectRunBytes = 128;
 constexpr int64_t kStagedBytes = 1024;
 /// Two tiles stay well inside a 256 KiB L2, and 16 bits hold an offset into one.
 constexpr int64_t kTileBytes = 64 << 10;
+/// Smaller arrays are likely to be in L2 already.
+constexpr int64_t kFetchedBytes = 512 << 10;
 /// From here on the output is unlikely to be found in cache by whatever reads it next.
 constexpr int64_t kStreamingBytes = 8 << 20;
 
@@ -126,18 +130,38 @@ TileLayout layout_of(const Nest& nest, const PerAxis& tile) {
   return layout;
 }
 
-/// Calls body(to, from, box) for the tiles from `begin` to `end`.
-template <class Body>
-void for_each_tile(const MoveProblem& problem, const Nest& nest, const PerAxis& tile, const Axes<2>& tiles,
-                   int64_t begin, int64_t end, const Body& body) {
-  for (Cursor<2> cursor(tiles, begin); begin < end; ++begin, cursor.step()) {
-    PerAxis box;
-    for (int axis = 0; axis < tiles.rank; ++axis) {
-      box[axis] = std::min(tile[axis], nest.axes.size[axis] - cursor.index(axis) * tile[axis]);
-    }
-    body(static_cast<std::byte*>(problem.out) + cursor.offsets()[kOut],
-         static_cast<const std::byte*>(problem.in) + cursor.offsets()[kIn], box);
+/// The part of a tile that lies inside the arrays.
+PerAxis box_at(const Nest& nest, const PerAxis& tile, const Cursor<2>& cursor) {
+  PerAxis box{};
+  for (int axis = 0; axis < nest.axes.rank; ++axis)
+    box[axis] = std::min(tile[axis], nest.axes.size[axis] - cursor.index(axis) * tile[axis]);
+  return box;
+}
+
+/// The offsets of the lines that a tile takes up in one array, or none if they hold little else of it.
+std::vector<int64_t> lines_of(const Nest& nest, const PerAxis& tile, int array) {
+  Axes<1> runs;
+  for (int axis = 0; axis < nest.axes.rank; ++axis) add_axis(runs, tile[axis], {nest.axes.stride[array][axis]});
+  collapse(runs, 0);
+  if (runs.inner_stride(0) != nest.element) return {};
+  const int64_t bytes = nest.element * std::exchange(runs.size[runs.rank - 1], 1);
+  if (bytes < kLineBytes) return {};
+  std::vector<int64_t> lines;
+  Cursor<1> run(runs, 0);
+  for (int64_t left = runs.count(); left > 0; --left, run.step()) {
+    for (int64_t at = 0; at < bytes; at += kLineBytes) lines.push_back(run.offsets()[0] + at);
+    lines.push_back(run.offsets()[0] + bytes - 1);
   }
+  return lines;
+}
+
+std::vector<LineFetcher::Lines> lines_to_fetch(const Nest& nest, const PerAxis& tile) {
+  const std::vector<int64_t> out = lines_of(nest, tile, kOut);
+  const std::vector<int64_t> in = lines_of(nest, tile, kIn);
+  std::vector<LineFetcher::Lines> lines(std::max(out.size(), in.size()));
+  for (std::size_t i = 0; i < out.size(); ++i) lines[i].out = out[i];
+  for (std::size_t i = 0; i < in.size(); ++i) lines[i].in = in[i];
+  return lines;
 }
 
 Axes<2> tiles_of(const Nest& nest, const PerAxis& tile) {
@@ -149,15 +173,19 @@ Axes<2> tiles_of(const Nest& nest, const PerAxis& tile) {
 void move_flat(const MoveProblem& problem) {
   const int64_t to_stride = problem.axes.stride[kOut][0] * problem.width;
   const int64_t from_stride = problem.axes.stride[kIn][0] * problem.width;
-  if (const int64_t bytes = problem.axes.size[0] * problem.width;
-      bytes <= kCachedBytes && to_stride == problem.width && from_stride == problem.width) {
-    std::memcpy(problem.out, problem.in, static_cast<std::size_t>(bytes));
-    return;
-  }
-  parallel_for(problem.axes.size[0], int64_t{2} * problem.width, [&](int64_t begin, int64_t end) {
-    copy_runs(static_cast<std::byte*>(problem.out) + begin * to_stride, to_stride,
-              static_cast<const std::byte*>(problem.in) + begin * from_stride, from_stride, end - begin,
-              problem.width);
+  // Within L2, the processor's string move saves reading the output first (Skylake-SP).
+  constexpr int64_t kMostStringBytes = 1 << 20;
+  const int64_t count = problem.axes.size[0];
+  const bool strings =
+      to_stride == problem.width && from_stride == problem.width && count * problem.width <= kMostStringBytes;
+  parallel_for(count, int64_t{2} * problem.width, [&](int64_t begin, int64_t end) {
+    std::byte* to = static_cast<std::byte*>(problem.out) + begin * to_stride;
+    const std::byte* from = static_cast<const std::byte*>(problem.in) + begin * from_stride;
+    if (strings) {
+      std::memcpy(to, from, static_cast<std::size_t>((end - begin) * problem.width));
+    } else {
+      copy_runs(to, to_stride, from, from_stride, end - begin, problem.width);
+    }
   });
 }
 
@@ -165,37 +193,65 @@ void move_directly(const MoveProblem& problem, const Nest& nest) {
   const PerAxis tile = choose_tile(nest, kTileBytes);
   const Axes<2> tiles = tiles_of(nest, tile);
   parallel_for(tiles.count(), 2 * nest.bytes_of(tile), [&](int64_t begin, int64_t end) {
-    for_each_tile(problem, nest, tile, tiles, begin, end,
-                  [&](std::byte* to, const std::byte* from, const PerAxis& box) {
-                    copy_box(nest, box, to, nest.axes.stride[kOut], from, nest.axes.stride[kIn]);
-                  });
+    for (Cursor<2> cursor(tiles, begin); begin < end; ++begin, cursor.step()) {
+      copy_box(nest, box_at(nest, tile, cursor), static_cast<std::byte*>(problem.out) + cursor.offsets()[kOut],
+               nest.axes.stride[kOut], static_cast<const std::byte*>(problem.in) + cursor.offsets()[kIn],
+               nest.axes.stride[kIn]);
+    }
   });
 }
 
-void move_through_buffers(const MoveProblem& problem, const Nest& nest) {
-  PerAxis tile = choose_tile(nest, kTileBytes);
-  if (!Reordering::transposes(layout_of(nest, tile))) {
-    // Where both arrays are dense over a small tile, that tile loses nothing and its table stays in L1.
-    constexpr int64_t kLongRunBytes = 4096;
-    const PerAxis small = tile_with_runs(nest, kLongRunBytes);
-    tile = nest.bytes_of(small) <= 2 * kLongRunBytes
-               ? small
-               : choose_tile(nest, nest.element > 2 ? kTileBytes : kTileBytes / 2);
-  }
+PerAxis choose_reordered_tile(const Nest& nest) {
+  const PerAxis tile = choose_tile(nest, kTileBytes);
+  if (Reordering::transposes(layout_of(nest, tile))) return tile;
+  // Where both arrays are dense over a small tile, that tile loses nothing and its table stays in L1.
+  constexpr int64_t kLongRunBytes = 2048;
+  const PerAxis small = tile_with_runs(nest, kLongRunBytes);
+  if (nest.bytes_of(small) <= 2 * kLongRunBytes) return small;
+  return nest.element > 2 ? tile : choose_tile(nest, kTileBytes / 2);
+}
+
+void move_reordering(const MoveProblem& problem, const Nest& nest) {
+  const PerAxis tile = choose_reordered_tile(nest);
   const Axes<2> tiles = tiles_of(nest, tile);
-  const PerAxis in_strides = nest.dense_strides(tile, kIn);
-  const PerAxis out_strides = nest.dense_strides(tile, kOut);
-  const Reordering reorder(layout_of(nest, tile), tiles.count());
   const int64_t bytes = nest.bytes_of(tile);
+  const Reordering reorder(layout_of(nest, tile), tiles.count());
+  const PerAxis buffer_strides[2] = {nest.dense_strides(tile, kOut), nest.dense_strides(tile, kIn)};
+  const int64_t overhang[2] = {reorder.write_overhang(), Reordering::kReadOverhang};
+  bool dense[2] = {overhang[kOut] <= bytes, overhang[kIn] <= bytes};
+  for (int axis = 0; axis < tiles.rank; ++axis) {
+    for (const int array : {kOut, kIn})
+      dense[array] =
+          dense[array] && (tile[axis] == 1 || buffer_strides[array][axis] == nest.axes.stride[array][axis]);
+  }
+  std::vector<LineFetcher::Lines> lines;
+  if (bytes * tiles.count() >= kFetchedBytes) lines = lines_to_fetch(nest, tile);
+  auto* out = static_cast<std::byte*>(problem.out);
+  const auto* in = static_cast<const std::byte*>(problem.in);
+
   parallel_for(tiles.count(), 3 * bytes, [&](int64_t begin, int64_t end) {
-    const Buffer<std::byte> gathered(bytes + Reordering::kReadOverhang);
-    const Buffer<std::byte> reordered(bytes + reorder.write_overhang());
-    for_each_tile(problem, nest, tile, tiles, begin, end,
-                  [&](std::byte* to, const std::byte* from, const PerAxis& box) {
-                    copy_box(nest, box, gathered.data(), in_strides.data(), from, nest.axes.stride[kIn]);
-                    reorder(gathered.data(), reordered.data());
-                    copy_box(nest, box, to, nest.axes.stride[kOut], reordered.data(), out_strides.data());
-                  });
+    const Buffer<std::byte> gathered(bytes + overhang[kIn]);
+    const Buffer<std::byte> reordered(bytes + overhang[kOut]);
+    Cursor<2> cursor(tiles, begin);
+    PerAxis next_box = box_at(nest, tile, cursor);
+    for (int64_t left = end - begin; left > 0; --left) {
+      const PerAxis box = next_box;
+      const PerArray<2> here = cursor.offsets();
+      cursor.step();
+      const PerArray<2> next = cursor.offsets();
+      if (left > 1) next_box = box_at(nest, tile, cursor);
+      // A dense tile needs no buffer if this thread's next one lies behind it, to take the overhang.
+      const bool whole = left > 1 && nest.bytes_of(box) == bytes && nest.bytes_of(next_box) == bytes;
+      const bool gathers = !whole || !dense[kIn] || next[kIn] != here[kIn] + bytes;
+      const bool scatters = !whole || !dense[kOut] || next[kOut] != here[kOut] + bytes;
+      if (gathers)
+        copy_box(nest, box, gathered.data(), buffer_strides[kIn].data(), in + here[kIn], nest.axes.stride[kIn]);
+      reorder(gathers ? gathered.data() : in + here[kIn], scatters ? reordered.data() : out + here[kOut],
+              LineFetcher(lines, out + next[kOut], in + next[kIn]));
+      if (scatters)
+        copy_box(nest, box, out + here[kOut], nest.axes.stride[kOut], reordered.data(),
+                 buffer_strides[kOut].data());
+    }
   });
 }
 
@@ -237,25 +293,6 @@ bool move_streaming(const MoveProblem& problem, const Nest& nest) {
   return stream(transposition);
 }
 
-/// Copies the columns from `begin` to `end` of some rows.
-void concat_block(const ConcatProblem& problem, int64_t row, int64_t rows, int64_t begin, int64_t end) {
-  const int64_t width = problem.width;
-  std::byte* out = static_cast<std::byte*>(problem.out) + row * problem.out_row_stride * width;
-  int64_t start = 0;
-  for (const ConcatProblem::Piece& piece : problem.pieces) {
-    if (start >= end) break;
-    const int64_t first = std::max(begin, start);
-    const int64_t columns = std::min(end, start + piece.columns) - first;
-    if (columns > 0) {
-      const auto* in =
-          static_cast<const std::byte*>(piece.data) + (row * piece.row_stride + first - start) * width;
-      copy_runs(out + first * width, problem.out_row_stride * width, in, piece.row_stride * width, rows,
-                columns * width);
-    }
-    start += piece.columns;
-  }
-}
-
 }  // namespace
 
 void run(const MoveProblem& problem) {
@@ -268,26 +305,8 @@ void run(const MoveProblem& problem) {
   if (nest.fastest(kIn) == nest.fastest(kOut) || bytes < kStagedBytes) {
     move_directly(problem, nest);
   } else if (bytes < kStreamingBytes || !move_streaming(problem, nest)) {
-    move_through_buffers(problem, nest);
+    move_reordering(problem, nest);
   }
-}
-
-void run(const ConcatProblem& problem) {
-  // Every piece passes over a block of rows, which must stay in L1 meanwhile.
-  constexpr int64_t kBlockBytes = 8 << 10;
-  constexpr int64_t kMostSpans = 256;
-  const int64_t row_bytes = problem.columns * problem.width;
-  const int64_t block_rows = divide_up(kBlockBytes, row_bytes);
-  const int64_t spans = std::min(kMostSpans, divide_up(row_bytes, kTileBytes));
-  const int64_t span = divide_up(problem.columns, spans);
-  const int64_t block_bytes = block_rows * span * problem.width;
-  parallel_for(divide_up(problem.rows, block_rows) * spans, 2 * block_bytes, [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      const int64_t row = block / spans * block_rows;
-      const int64_t column = block % spans * span;
-      concat_block(problem, row, std::min(block_rows, problem.rows - row), column, column + span);
-    }
-  });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

@@ -9,16 +9,17 @@ namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
 using Tables = Reordering::Tables;
-using Reorder = void (*)(const Tables&, const std::byte*, std::byte*);
+using Reorder = void (*)(const Tables&, const std::byte*, std::byte*, LineFetcher);
 
 constexpr int64_t kWindow = 16;
 
 template <class U, int Rows>
-void split_channels(const Tables& tables, const std::byte* from, std::byte* to) {
+void split_channels(const Tables& tables, const std::byte* from, std::byte* to, LineFetcher fetcher) {
   const int64_t pitch = tables.extent.columns * kBytes<U>;
   for (const std::uint16_t plane : tables.planes) {
     for (int64_t at = (pitch - 1) / kLanes<std::uint8_t> * kLanes<std::uint8_t>; at >= 0;
          at -= kLanes<std::uint8_t>) {
+      fetcher.advance(Rows * kLanes<std::uint8_t>);
       deinterleave<U, Rows>(from + plane + Rows * at, to + at, pitch);
     }
     to += Rows * pitch;
@@ -26,11 +27,12 @@ void split_channels(const Tables& tables, const std::byte* from, std::byte* to) 
 }
 
 template <class U, int Columns>
-void join_channels(const Tables& tables, const std::byte* from, std::byte* to) {
+void join_channels(const Tables& tables, const std::byte* from, std::byte* to, LineFetcher fetcher) {
   const int64_t bytes = tables.extent.rows * kBytes<U>;
   const std::uint16_t* sources = tables.sources.data();
   for (const std::uint16_t plane : tables.planes) {
     for (int64_t at = 0; at < bytes; at += kLanes<std::uint8_t>) {
+      fetcher.advance(Columns * kLanes<std::uint8_t>);
       interleave<U, Columns>([&](int i) { return from + plane + sources[i] + at; }, to + Columns * at);
     }
     to += Columns * bytes;
@@ -38,25 +40,40 @@ void join_channels(const Tables& tables, const std::byte* from, std::byte* to) {
 }
 
 template <int64_t Bytes>
-void gather(const Tables& tables, const std::byte* from, std::byte* to) {
+void gather(const Tables& tables, const std::byte* from, std::byte* to, LineFetcher fetcher) {
   const int64_t element = Bytes <= 2 ? Bytes : tables.element;
   const std::uint16_t* sources = tables.sources.data();
   const int64_t count = std::ssize(tables.sources);
-  HWY_UNROLL(4)
-  for (int64_t i = 0; i < count; ++i) move_bytes<Bytes>(to + i * element, from + sources[i]);
+  constexpr int kBatch = Bytes <= 16 ? 16 : 4;
+  int64_t i = 0;
+  for (; i + kBatch <= count; i += kBatch) {
+    fetcher.advance(kBatch * element);
+    HWY_UNROLL(16)
+    for (int k = 0; k < kBatch; ++k, to += element) move_bytes<Bytes>(to, from + sources[i + k]);
+  }
+  for (; i < count; ++i, to += element) move_bytes<Bytes>(to, from + sources[i]);
+}
+
+/// The mean output of a register tile, some of which overhang the plane.
+template <class U>
+int64_t bytes_per_step(Extent plane, Extent step) {
+  return divide_up(plane.rows * plane.columns * kBytes<U>,
+                   divide_up(plane.rows, step.rows) * divide_up(plane.columns, step.columns));
 }
 
 /// Whole vectors out, `Rows` rows at a time. The last columns go first, as they overhang the next row.
 template <class U, int Rows>
-void transpose_wide(const Tables& tables, const std::byte* from, std::byte* to) {
+void transpose_wide(const Tables& tables, const std::byte* from, std::byte* to, LineFetcher fetcher) {
   const Extent extent = tables.extent;
   const int64_t pitch = extent.columns * kBytes<U>;
+  const int64_t share = bytes_per_step<U>(extent, {Rows, kLanes<U>});
   for (const std::uint16_t plane : tables.planes) {
     for (int64_t row = 0; row < extent.rows; row += Rows) {
       const std::byte* source = from + plane + row * kBytes<U>;
       for (int64_t column = (extent.columns - 1) / kLanes<U> * kLanes<U>; column >= 0; column -= kLanes<U>) {
         const std::uint16_t* sources = tables.sources.data() + column;
         std::byte* target = to + row * pitch + column * kBytes<U>;
+        fetcher.advance(share);
         transpose_tall<U, Rows>([&](int i) { return source + sources[i]; },
                                 [&](int i) { return target + i * pitch; });
       }
@@ -67,15 +84,17 @@ void transpose_wide(const Tables& tables, const std::byte* from, std::byte* to) 
 
 /// Whole vectors in and 16 bytes out, for few columns.
 template <class U>
-void transpose_narrow(const Tables& tables, const std::byte* from, std::byte* to) {
+void transpose_narrow(const Tables& tables, const std::byte* from, std::byte* to, LineFetcher fetcher) {
   const Extent extent = tables.extent;
   const int64_t pitch = extent.columns * kBytes<U>;
+  const int64_t share = bytes_per_step<U>(extent, {kLanes<U>, kSquare<U>});
   for (const std::uint16_t plane : tables.planes) {
     for (int64_t row = 0; row < extent.rows; row += kLanes<U>) {
       const std::byte* source = from + plane + row * kBytes<U>;
       for (int64_t column = (extent.columns - 1) / kSquare<U> * kSquare<U>; column >= 0; column -= kSquare<U>) {
         const std::uint16_t* sources = tables.sources.data() + column;
         std::byte* target = to + row * pitch + column * kBytes<U>;
+        fetcher.advance(share);
         transpose_flat<U>([=](int i) { return source + sources[i]; }, target, pitch);
       }
     }
@@ -84,33 +103,38 @@ void transpose_narrow(const Tables& tables, const std::byte* from, std::byte* to
 }
 
 /// Each 16 bytes of output are picked out of a few 16-byte windows of the input.
-void shuffle_windows(const Tables& tables, const std::byte* from, std::byte* to) {
+void shuffle_windows(const Tables& tables, const std::byte* from, std::byte* to, LineFetcher fetcher) {
   const Tag<std::uint8_t> d;
   constexpr int64_t kBlocks = kLanes<std::uint8_t> / kWindow;
   const std::uint16_t* sources = tables.sources.data();
   const std::uint16_t* end = sources + tables.sources.size();
-  const std::uint8_t* picks = tables.picks.data();
+  const Reordering::Picks* picks = tables.picks.data();
   const int64_t windows = tables.windows;
   for (; sources != end; to += kLanes<std::uint8_t>) {
+    fetcher.advance(kLanes<std::uint8_t>);
     auto bytes = hn::Zero(d);
-    for (int64_t window = 0; window < windows; ++window, sources += kBlocks, picks += kLanes<std::uint8_t>) {
+    for (int64_t window = 0; window < windows; ++window, sources += kBlocks, ++picks) {
       const auto loaded = load_blocks(d, 0, [&](int byte) { return from + sources[byte / kWindow]; });
-      bytes = hn::Or(bytes, hn::TableLookupBytesOr0(loaded, hn::LoadU(d, picks)));
+      bytes = hn::Or(bytes, hn::TableLookupBytesOr0(loaded, hn::Load(d, picks->index)));
     }
     detail::store_lanes(bytes, d, to, Whole{});
   }
 }
 
-/// Turns a table of elements into one of windows, unless that takes more than `most` per 16 bytes.
-bool plan_windows(Tables& tables, int64_t most) {
+/// Turns a table of elements into one of windows, unless moving the elements one by one is faster.
+bool plan_windows(Tables& tables) {
+  // SSE2 has no byte shuffle.
+  const int64_t most = HWY_TARGET == HWY_SSE2 ? 0 : 12 / tables.element;
   constexpr int64_t kBlocks = kLanes<std::uint8_t> / kWindow;
   constexpr std::uint8_t kNothing = 0x80;
   constexpr int kDone = std::numeric_limits<int>::max();
   const int64_t bytes = std::ssize(tables.sources) * tables.element;
   const int64_t vectors = divide_up(bytes, kLanes<std::uint8_t>);
+  Reordering::Picks nothing;
+  std::ranges::fill(nothing.index, kNothing);
   for (int64_t windows = 1; windows <= most; ++windows) {
     std::vector<std::uint16_t> sources(vectors * windows * kBlocks);
-    std::vector<std::uint8_t> picks(sources.size() * kWindow, kNothing);
+    std::vector<Reordering::Picks> picks(vectors * windows, nothing);
     int64_t needed = 0;
     for (int64_t block = 0; block * kWindow < bytes && needed <= windows; ++block) {
       std::array<int, kWindow> wanted;
@@ -125,7 +149,8 @@ bool plan_windows(Tables& tables, int64_t most) {
         sources[slot] = static_cast<std::uint16_t>(start);
         for (int64_t i = 0; i < kWindow; ++i) {
           if (wanted[i] - start < kWindow)
-            picks[slot * kWindow + i] = static_cast<std::uint8_t>(std::exchange(wanted[i], kDone) - start);
+            picks[slot / kBlocks].index[slot % kBlocks * kWindow + i] =
+                static_cast<std::uint8_t>(std::exchange(wanted[i], kDone) - start);
         }
       }
     }
@@ -177,7 +202,9 @@ Reorder choose_transposition(const Tables& tables) {
   const auto [wide, narrow] = register_tiles(tables.extent, kBytes<U>);
   if (columns < kLanes<U> && narrow < wide) return transpose_narrow<U>;
   constexpr int kFew = std::min(4, kSquare<U>);
-  return rows <= kFew ? transpose_wide<U, kFew> : transpose_wide<U, kSquare<U>>;
+  constexpr int kSome = std::min(8, kSquare<U>);
+  if (rows <= kFew) return transpose_wide<U, kFew>;
+  return rows <= kSome ? transpose_wide<U, kSome> : transpose_wide<U, kSquare<U>>;
 }
 
 }  // namespace
@@ -189,6 +216,15 @@ bool Reordering::transposes(const TileLayout& layout) {
   const auto [wide, narrow] = register_tiles(plane, layout.element);
   const int64_t lanes = kLanes<std::uint8_t> / layout.element;
   return plane.rows * plane.columns >= std::min(wide, narrow) * 2 * lanes;
+}
+
+std::optional<Reordering> Reordering::shuffling(std::vector<std::uint16_t> sources, int64_t element) {
+  Reordering reordering;
+  reordering.tables_.element = element;
+  reordering.tables_.sources = std::move(sources);
+  reordering.kernel_ = shuffle_windows;
+  if (!plan_windows(reordering.tables_)) return std::nullopt;
+  return reordering;
 }
 
 Reordering::Reordering(const TileLayout& layout, int64_t tiles) {
@@ -203,9 +239,7 @@ Reordering::Reordering(const TileLayout& layout, int64_t tiles) {
     return;
   }
   tables_.sources = offsets_along(layout.axes, 0, layout.axes.rank);
-  // Planning windows takes as long as some thirty tiles, and SSE2 has no byte shuffle.
-  const bool shuffles = HWY_TARGET != HWY_SSE2 && tiles >= 64;
-  if (shuffles && plan_windows(tables_, 12 / layout.element)) {
+  if (tiles >= kShuffledTiles && plan_windows(tables_)) {
     kernel_ = shuffle_windows;
     return;
   }

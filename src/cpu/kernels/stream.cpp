@@ -6,6 +6,7 @@
 
 #include <hwy/cache_control.h>
 
+#include "cpu/backend.h"
 #include "cpu/kernels/grid.h"
 #include "cpu/kernels/transpose.h"
 #include "cpu/parallel.h"
@@ -15,8 +16,9 @@ HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
-/// Output rows written in turn: their pages must stay in the TLB, of 1536 entries on Skylake-SP.
-constexpr int64_t kStreamedRows = 1024;
+/// Output rows written in turn. Their pages should stay in the TLB, of 1536 entries on Skylake-SP, but input
+/// runs under 2 KiB cost more than its misses.
+constexpr int64_t streamed_rows(int64_t element) { return std::max<int64_t>(1024, 2048 / element); }
 /// The stretch of those rows that one task writes.
 constexpr int64_t kStreamedBytes = 4096;
 
@@ -28,14 +30,42 @@ HWY_INLINE HWY_FLATTEN void stream_line(std::byte* to, const std::byte* from) {
   }
 }
 
-/// Writes a strip of every row of a task, one line's worth at a time.
+/// Fetches `Count` runs to L2, four side by side: as many as the hardware's prefetcher follows well.
+template <int64_t Count>
+class RunFetcher {
+ public:
+  static constexpr int kAbreast = 4;
+
+  RunFetcher(const std::byte* const* runs, int64_t bytes)
+      : runs_(runs), end_(runs + Count), bytes_(bytes + kLineBytes - 1) {}
+
+  HWY_INLINE void step() {
+    if (runs_ == end_) return;
+    HWY_UNROLL(4)
+    for (int k = 0; k < kAbreast; ++k) prefetch_to_l2(runs_[k] + at_);
+    at_ += kLineBytes;
+    if (at_ < bytes_) return;
+    at_ = 0;
+    runs_ += kAbreast;
+  }
+
+  HWY_INLINE void finish() {
+    while (runs_ != end_) step();
+  }
+
+ private:
+  const std::byte* const* runs_;
+  const std::byte* const* end_;
+  int64_t bytes_;
+  int64_t at_ = 0;
+};
+
+/// Writes a task strip by strip, where a strip is a line or two of every row.
 template <class U>
 class StripWriter {
  public:
-  static constexpr int64_t kSide = kLineBytes / kBytes<U>;
-
   StripWriter(const Transposition& whole, bool aligned)
-      : whole_(whole), aligned_(aligned), carried_(aligned ? 0 : kStreamedRows * kLineBytes) {}
+      : whole_(whole), aligned_(aligned), carried_(aligned ? 0 : kMostRows * kLineBytes) {}
 
   void write(const PerArray<2>& plane, int64_t first_row, int64_t first_column, Extent extent) {
     Cursor<2> row(whole_.rows, first_row);
@@ -44,74 +74,114 @@ class StripWriter {
           whole_.out + plane[MoveProblem::kOut] + row.offsets()[MoveProblem::kOut] + first_column * kBytes<U>;
     }
     const std::byte* in = whole_.in + plane[MoveProblem::kIn] + first_row * kBytes<U>;
-    const int64_t last = extent.columns / kSide * kSide - kSide;
+    const int64_t last = extent.columns / kWidth * kWidth - kWidth;
     find_sources(in, first_column, upcoming_);
-    for (int64_t column = 0; column <= last; column += kSide) {
-      std::copy_n(upcoming_, kSide, sources_);
-      find_sources(in, first_column + std::min(column + kSide, extent.columns - kSide), upcoming_);
-      write_strip(extent.rows, column, aligned_ || column > 0, !aligned_ && (column == 0 || column == last));
+    for (int64_t column = 0; column <= last; column += kWidth) {
+      std::copy_n(upcoming_, kWidth, sources_);
+      find_sources(in, first_column + std::min(column + kWidth, extent.columns - kWidth), upcoming_);
+      write_strip({extent.rows, column * kBytes<U>, aligned_ || column > 0,
+                   !aligned_ && (column == 0 || column == last)});
     }
-    if (last + kSide == extent.columns) return;
-    std::copy_n(upcoming_, kSide, sources_);
-    write_strip(extent.rows, extent.columns - kSide, false, true);
+    if (last + kWidth == extent.columns) return;
+    std::copy_n(upcoming_, kWidth, sources_);
+    write_strip({extent.rows, (extent.columns - kWidth) * kBytes<U>, false, true});
   }
 
  private:
+  static constexpr int64_t kMostRows = streamed_rows(kBytes<U>);
+  /// Memory takes two lines together faster, but with narrow elements those need too many sources.
+  static constexpr int64_t kSpan = (sizeof(U) >= 4 ? 2 : 1) * kLineBytes;
+  static constexpr int64_t kWidth = kSpan / kBytes<U>;
+  /// The rows that one line of each source makes, and those that are transposed at once.
+  static constexpr int64_t kHeight = kLineBytes / kBytes<U>;
+  static constexpr int64_t kBatch = std::max(kSquare<U>, RunFetcher<kWidth>::kAbreast);
+
+  /// Where rows do not start on a line, the first line that `streams` began in the strip before. The ragged
+  /// ends are covered by the strips that also do ordinary `stores`.
+  struct Strip {
+    int64_t rows;
+    int64_t offset;
+    bool streams;
+    bool stores;
+  };
+
+  /// Transposed rows from `row + first` on, each after the line before it.
+  struct Batch {
+    alignas(kLineBytes) std::byte lines[kBatch][kLineBytes + kSpan];
+    int64_t row = 0;
+    int64_t first = kBatch;
+  };
+
   void find_sources(const std::byte* in, int64_t first_column, const std::byte** sources) const {
     Cursor<2> column(whole_.columns, first_column);
-    for (int64_t i = 0; i < kSide; ++i, column.step()) sources[i] = in + column.offsets()[MoveProblem::kIn];
+    for (int64_t i = 0; i < kWidth; ++i, column.step()) sources[i] = in + column.offsets()[MoveProblem::kIn];
   }
 
-  /// Where rows do not start on a line, the line that `streams` ends in this strip and began in the one
-  /// before. The ragged ends are covered by the strips that also do ordinary `stores`.
-  HWY_NOINLINE void write_strip(int64_t rows, int64_t column, bool streams, bool stores) {
-    constexpr int64_t kAhead = 2 * kSide;
-    alignas(kLineBytes) std::byte square[kSide][kLineBytes];
-    alignas(kLineBytes) std::byte lines[kSquare<U>][2 * kLineBytes];
-    for (int64_t next = 0; next < rows; next += kSide) {
-      const int64_t row = std::min(next, rows - kSide);
-      const bool turns = row + kAhead >= rows;
-      const std::byte* const* fetched = turns ? upcoming_ : sources_;
-      const int64_t fetched_at = (row + kAhead - (turns ? rows : 0)) * kBytes<U>;
-      for (int64_t i = 0; i < kSide; ++i) move_bytes<kLineBytes>(square[i], sources_[i] + row * kBytes<U>);
-      for (int64_t part = 0; part < kSide; part += kSquare<U>) {
-        for (int64_t lane = 0; lane < kSide; lane += kLanes<U>) {
-          transpose_tall<U>([&](int i) { return square[lane + i] + part * kBytes<U>; },
-                            [&](int i) { return lines[i] + kLineBytes + lane * kBytes<U>; });
+  HWY_NOINLINE HWY_FLATTEN void write_strip(const Strip strip) {
+    RunFetcher<kWidth> fetcher(upcoming_, strip.rows * kBytes<U>);
+    alignas(kLineBytes) std::byte square[kWidth][kLineBytes];
+    // One batch leaves after the next is made, as a load that spans two recent stores would stall.
+    Batch batches[2];
+    Batch* made = &batches[0];
+    Batch* leaving = &batches[1];
+    for (int64_t next = 0; next < strip.rows; next += kHeight) {
+      const int64_t row = std::min(next, strip.rows - kHeight);
+      for (int64_t i = 0; i < kWidth; ++i) move_bytes<kLineBytes>(square[i], sources_[i] + row * kBytes<U>);
+      for (int64_t part = 0; part < kHeight; part += kBatch) {
+        for (int64_t low = 0; low < kBatch; low += kSquare<U>) {
+          for (int64_t lane = 0; lane < kWidth; lane += kLanes<U>) {
+            transpose_tall<U>([&](int i) { return square[lane + i] + (part + low) * kBytes<U>; },
+                              [&](int i) { return made->lines[low + i] + kLineBytes + lane * kBytes<U>; });
+          }
         }
+        made->row = row + part;
         // The last square may overlap the one before, whose rows must not be carried twice.
-        for (int64_t i = std::max<int64_t>(0, next - row - part); i < kSquare<U>; ++i) {
-          __builtin_prefetch(fetched[part + i] + fetched_at, 0, 2);
-          if (stores) fetch_edge(std::min(row + part + i + 8, rows - 1), column);
-          write_line(row + part + i, column, lines[i], streams, stores);
-        }
+        made->first = std::clamp<int64_t>(next - made->row, 0, kBatch);
+        if (!aligned_) carry(*made);
+        send(*leaving, strip, fetcher);
+        std::swap(made, leaving);
       }
     }
+    send(*leaving, strip, fetcher);
+    fetcher.finish();
   }
 
-  HWY_INLINE void fetch_edge(int64_t row, int64_t column) const {
-    prefetch(targets_[row], column * kBytes<U>);
-    prefetch(targets_[row], column * kBytes<U> + kLineBytes - 1);
-  }
-
-  HWY_INLINE void write_line(int64_t row, int64_t column, std::byte* pair, bool streams, bool stores) {
-    std::byte* to = targets_[row] + column * kBytes<U>;
-    const auto skew = static_cast<int64_t>(std::bit_cast<std::uintptr_t>(to) % kLineBytes);
-    if (!aligned_) {
-      std::byte* carried = carried_.data() + row * kLineBytes;
-      if (streams) move_bytes<kLineBytes>(pair, carried);
-      move_bytes<kLineBytes>(carried, pair + kLineBytes);
+  HWY_INLINE void carry(Batch& batch) const {
+    std::byte* carried = carried_.data() + batch.row * kLineBytes;
+    for (int64_t i = batch.first; i < kBatch; ++i) {
+      move_bytes<kLineBytes>(batch.lines[i], carried + i * kLineBytes);
+      move_bytes<kLineBytes>(carried + i * kLineBytes, batch.lines[i] + kSpan);
     }
-    if (stores) move_bytes<kLineBytes>(to, pair + kLineBytes);
-    if (streams) stream_line(to - skew, pair + kLineBytes - skew);
+  }
+
+  HWY_INLINE void send(const Batch& batch, Strip strip, RunFetcher<kWidth>& fetcher) const {
+    constexpr int64_t kRowsAhead = 8;
+    const int64_t row = batch.row;
+    for (int64_t i = batch.first; i < kBatch; ++i) {
+      if (i * (kSpan / kLineBytes) % fetcher.kAbreast == 0) fetcher.step();
+      const std::byte* from = batch.lines[i] + kLineBytes;
+      std::byte* to = targets_[row + i] + strip.offset;
+      if (strip.stores) {
+        const std::byte* later = targets_[std::min(row + i + kRowsAhead, strip.rows - 1)] + strip.offset;
+        for (int64_t at = 0; at < kSpan; at += kLineBytes) {
+          prefetch(later, at);
+          move_bytes<kLineBytes>(to + at, from + at);
+        }
+        prefetch(later, kSpan - 1);
+      }
+      if (!strip.streams) continue;
+      const auto skew = static_cast<int64_t>(std::bit_cast<std::uintptr_t>(to) % kLineBytes);
+      HWY_UNROLL(2)
+      for (int64_t at = 0; at < kSpan; at += kLineBytes) stream_line(to + at - skew, from + at - skew);
+    }
   }
 
   const Transposition& whole_;
   bool aligned_;
   Buffer<std::byte> carried_;
-  std::byte* targets_[kStreamedRows];
-  const std::byte* sources_[kSide];
-  const std::byte* upcoming_[kSide];
+  std::byte* targets_[kMostRows];
+  const std::byte* sources_[kWidth];
+  const std::byte* upcoming_[kWidth];
 };
 
 bool starts_rows_on_lines(const Transposition& whole) {
@@ -129,12 +199,16 @@ bool stream(const Transposition& transposition) {
   const int64_t element = transposition.element;
   const Extent whole{transposition.rows.count(), transposition.columns.count()};
   const bool aligned = starts_rows_on_lines(transposition);
-  if (whole.rows * element < 8 * kLineBytes || whole.columns * element < (aligned ? 2 : 16) * kLineBytes)
+  if (whole.rows * element < 2 * kLineBytes || whole.columns * element < (aligned ? 2 : 8) * kLineBytes)
     return false;
 
   // Even shares, and of the columns whole lines; the last share of those takes the remainder.
-  const int64_t row_blocks = divide_up(whole.rows, kStreamedRows);
   const int64_t column_blocks = std::max<int64_t>(1, whole.columns * element / kStreamedBytes);
+  int64_t row_blocks = divide_up(whole.rows, streamed_rows(element));
+  // A few tasks must come out even among the threads.
+  if (transposition.planes.count() * column_blocks < 4 * int64_t{thread_count()})
+    row_blocks =
+        std::clamp(whole.rows * element / (8 * kLineBytes), row_blocks, round_up(row_blocks, thread_count()));
   const int64_t width = kStreamedBytes / element;
   const int64_t tasks = transposition.planes.count() * row_blocks * column_blocks;
   with_width(element, [&]<class U>(std::type_identity<U>) {
