@@ -54,8 +54,20 @@ HWY_API Vec<C> power_of_two(Vec<C> rounded) {
 template <class V, class C, std::size_t Terms>
 HWY_API V polynomial(V x, const std::array<C, Terms>& coefficients) {
   V sum = splat(coefficients[0]);
-  HWY_UNROLL(16)
-  for (std::size_t i = 1; i < Terms; ++i) sum = hn::MulAdd(sum, x, splat(coefficients[i]));
+  std::size_t next = 1;
+  if constexpr (Terms > 8) {
+    // Two chains wait half as long. The last terms, whose rounding matters, stay in one.
+    const V square = hn::Mul(x, x);
+    V other = splat(coefficients[1]);
+    HWY_UNROLL(8)
+    for (next = 2; next + 4 <= Terms; next += 2) {
+      sum = hn::MulAdd(sum, square, splat(coefficients[next]));
+      other = hn::MulAdd(other, square, splat(coefficients[next + 1]));
+    }
+    sum = hn::MulAdd(sum, x, other);
+  }
+  HWY_UNROLL(8)
+  for (; next < Terms; ++next) sum = hn::MulAdd(sum, x, splat(coefficients[next]));
   return sum;
 }
 
@@ -76,6 +88,10 @@ HWY_API V exp(V x) {
   const V n = hn::Sub(hn::MulAdd(x, splat(std::numbers::log2e_v<C>), rounder), rounder);
   const V r = hn::NegMulAdd(n, splat(Traits::kLn2Low), hn::NegMulAdd(n, splat(Traits::kLn2High), x));
   const V series = detail::polynomial(r, Traits::kSeries);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (std::is_same_v<C, double>)
+    return V{_mm512_maskz_scalef_pd(hn::Not(vanishes).raw, series.raw, n.raw)};
+#endif
   // 2^n itself may not be a normal number, but each half of it is.
   const V half = hn::MulAdd(n, splat<C>(0.5), rounder);
   const V rest = hn::Add(hn::Sub(n, hn::Sub(half, rounder)), rounder);
@@ -108,6 +124,12 @@ HWY_API V max_or_nan(V a, V b) {
 template <class V>
 HWY_API V shift_for(V peak) {
   return hn::IfThenElseZero(hn::Lt(hn::Abs(peak), splat(kInfinity<hn::TFromV<V>>)), peak);
+}
+
+/// The same for `count` peaks, in whole vectors.
+template <class C>
+void find_shifts(const C* peaks, C* shifts, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<C>) store(shift_for(load<C>(peaks + i)), shifts + i);
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET
