@@ -12,7 +12,7 @@ function(eaves_add_run name program target)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "OMP_WAIT_POLICY=passive;${ARGN}")
 endfunction()
 
-add_executable(eaves_tests native/concurrency_test.cpp native/targets.cpp)
+add_executable(eaves_tests native/concurrency_test.cpp native/cpu_plans_test.cpp native/targets.cpp)
 target_link_libraries(eaves_tests PRIVATE eaves_test_bodies eaves::eaves OpenMP::OpenMP_CXX)
 if(EAVES_CUDA)
   target_compile_definitions(eaves_tests PRIVATE EAVES_CUDA)
