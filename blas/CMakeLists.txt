@@ -8,10 +8,8 @@ set_target_properties(eaves_blas PROPERTIES
   LINK_DEPENDS ${exports})
 target_link_libraries(eaves_blas PRIVATE eaves_internal OpenMP::OpenMP_CXX)
 
-# The linker drops the kernels of every other operation, once their dispatchers are sections of their own.
+# The linker drops the kernels of every other operation.
 target_link_options(eaves_blas PRIVATE LINKER:--gc-sections LINKER:--version-script=${exports})
-set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/cpu/dispatch.cpp TARGET_DIRECTORY eaves_cpu
-             APPEND PROPERTY COMPILE_OPTIONS -ffunction-sections -fdata-sections)
 
 if(EAVES_TESTS)
   add_subdirectory(tests)

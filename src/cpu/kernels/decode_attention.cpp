@@ -57,8 +57,7 @@ struct State {
       const C factor = std::exp(peaks[head] - peak);
       peaks[head] = peak;
       totals[head] *= factor;
-      for (C* sum = sums + head * pitch; sum < sums + (head + 1) * pitch; sum += kLanes<C>)
-        store(hn::Mul(load<C>(sum), splat(factor)), sum);
+      scale_by(sums + head * pitch, factor, pitch);
     }
     return peaks[head] == -kInfinity<C> ? 0 : peaks[head];
   }
@@ -170,9 +169,7 @@ void merge_into(const State<C>& state, const State<C>& other, int64_t heads) {
   for (int64_t head = 0; head < heads; ++head) {
     const C factor = std::exp(other.peaks[head] - state.raise(head, other.peaks[head]));
     state.totals[head] += factor * other.totals[head];
-    for (int64_t i = head * state.pitch; i < (head + 1) * state.pitch; i += kLanes<C>) {
-      store(hn::MulAdd(splat(factor), load<C>(other.sums + i), load<C>(state.sums + i)), state.sums + i);
-    }
+    add_scaled(state.sums + head * state.pitch, factor, other.sums + head * state.pitch, state.pitch);
   }
 }
 
@@ -182,10 +179,8 @@ void finish(const DecodeAttentionProblem& problem, int64_t sequence, const State
   for (int64_t head = 0; head < problem.query_heads; ++head) {
     const C total = state.totals[head];
     lse[head * problem.out_lse_stride[1]] = state.peaks[head] + std::log(total);
-    const Vec<C> factor = splat(total == 0 ? 0 : value_of<C>(problem.v.scale) / total);
-    for (int64_t i = head * state.pitch; i < (head + 1) * state.pitch; i += kLanes<C>) {
-      store(hn::Mul(load<C>(state.sums + i), factor), state.sums + i);
-    }
+    scale_by(state.sums + head * state.pitch, total == 0 ? 0 : value_of<C>(problem.v.scale) / total,
+             state.pitch);
   }
   const HeadStrides& strides = problem.out_strides;
   narrow(state.sums, state.pitch, advance(Output{problem.out, problem.type}, sequence * strides.batch),
@@ -252,7 +247,7 @@ void decode_attention(const DecodeAttentionProblem& problem) {
 }  // namespace
 
 void run(const DecodeAttentionProblem& problem) {
-  (problem.type == DType::f64 ? decode_attention<double> : decode_attention<float>)(problem);
+  with_compute_type(problem.type, [&]<class C>(std::type_identity<C>) { decode_attention<C>(problem); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

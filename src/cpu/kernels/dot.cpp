@@ -125,8 +125,7 @@ double sum_scaled_squares(Input x, int64_t count, double scale) {
   for (int64_t done = 0; done < count; done += kChunk) {
     const int64_t length = std::min(kChunk, count - done);
     widen(advance(x, done), 1, length, values);
-    for (int64_t i = 0; i < length; i += kLanes<C>)
-      store(hn::Mul(load<C>(values + i), splat(static_cast<C>(scale))), values + i);
+    scale_by(values, static_cast<C>(scale), length);
     sum += sum_products<true, C>(values, nullptr, length, false);
   }
   return sum;

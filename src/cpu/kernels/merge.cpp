@@ -33,7 +33,7 @@ class Merger {
       for (int64_t i = 0; i < rows; i += kLanes<C>)
         store(max_or_nan(load<C>(peaks_ + i), load<C>(lse_ + i)), peaks_ + i);
     });
-    for (int64_t i = 0; i < rows; i += kLanes<C>) store(shift_for(load<C>(peaks_ + i)), peaks_ + i);
+    find_shifts(peaks_, peaks_, rows);
     fill<C>(totals_, rows, 0);
     for_each_part(at, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
       weigh(stack, lse, rows);
@@ -90,10 +90,7 @@ class Merger {
             {stack.rows.inner_stride(kValue), stack.feature_stride}, extent, values_, pitch);
       for (int64_t row = 0; row < extent.rows; ++row) {
         if (lse_[row] == -kInfinity<C>) continue;
-        const Vec<C> weight = splat(weights_[row] / totals_[row]);
-        for (int64_t i = row * pitch; i < (row + 1) * pitch; i += kLanes<C>) {
-          store(hn::MulAdd(weight, load<C>(values_ + i), load<C>(sums_ + i)), sums_ + i);
-        }
+        add_scaled(sums_ + row * pitch, weights_[row] / totals_[row], values_ + row * pitch, pitch);
       }
     });
     narrow(sums_, pitch, advance(problem_.out, at.offsets()[kValue] + feature * problem_.out_feature_stride),
@@ -130,7 +127,7 @@ void merge(const MergeProblem& problem) {
 }  // namespace
 
 void run(const MergeProblem& problem) {
-  (problem.out.type == DType::f64 ? merge<double> : merge<float>)(problem);
+  with_compute_type(problem.out.type, [&]<class C>(std::type_identity<C>) { merge<C>(problem); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

@@ -76,8 +76,7 @@ class RmsNorm : public MergesSums<C> {
 }  // namespace
 
 void run(const RmsNormProblem& problem) {
-  with_type<float, double>(compute_type(problem.x.type),
-                           [&]<class C>(std::type_identity<C>) { RmsNorm<C>(problem).run(); });
+  with_compute_type(problem.x.type, [&]<class C>(std::type_identity<C>) { RmsNorm<C>(problem).run(); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

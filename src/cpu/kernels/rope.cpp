@@ -345,14 +345,16 @@ void append(const AppendProblem& problem) {
 
 }  // namespace
 
-void run(const RopeProblem& problem) { (problem.type == DType::f64 ? rope<double> : rope<float>)(problem); }
+void run(const RopeProblem& problem) {
+  with_compute_type(problem.type, [&]<class C>(std::type_identity<C>) { rope<C>(problem); });
+}
 
 void run(const RopeTableProblem& problem) {
-  (problem.type == DType::f64 ? fill_table<double> : fill_table<float>)(problem);
+  with_compute_type(problem.type, [&]<class C>(std::type_identity<C>) { fill_table<C>(problem); });
 }
 
 void run(const AppendProblem& problem) {
-  (problem.type == DType::f64 ? append<double> : append<float>)(problem);
+  with_compute_type(problem.type, [&]<class C>(std::type_identity<C>) { append<C>(problem); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

@@ -219,6 +219,12 @@ struct MergesSums {
 /// The merge of peaks and of totals of exp(score - shift_for(peak)).
 template <class C>
 struct MergesExponentials {
+  /// The statistics of no scores at all.
+  static void clear(Statistics<C> statistics, int64_t rows) {
+    fill(statistics.peak, rows, -kInfinity<C>);
+    fill<C>(statistics.total, rows, 0);
+  }
+
   static HWY_NOINLINE void merge(Statistics<C> into, Statistics<C> from, int64_t rows) {
     for (int64_t i = 0; i < rows; i += kLanes<C>) {
       const Vec<C> peak = max_or_nan(load<C>(into.peak + i), load<C>(from.peak + i));

@@ -29,14 +29,12 @@ class Softmax : public MergesExponentials<C> {
   /// Leaves exponentials in the buffer for softmax, and scores for its logarithm.
   void measure(Work& work, Statistics<C> statistics) const {
     if (problem_.columns == 0) {
-      fill(statistics.peak, work.tile.extent.rows, -kInfinity<C>);
-      fill<C>(statistics.total, work.tile.extent.rows, 0);
+      this->clear(statistics, work.tile.extent.rows);
       return;
     }
     const Tile<C> seen = score(work, statistics.peak);
     alignas(kLineBytes) C shifts[kMostTileRows];
-    for (int64_t i = 0; i < seen.extent.rows; i += kLanes<C>)
-      store(shift_for(load<C>(statistics.peak + i)), shifts + i);
+    find_shifts(statistics.peak, shifts, seen.extent.rows);
     const bool only_tile = work.step.columns == 0;
     const Upcoming next = work.next_tile(x_of(work), x_strides_);
     const Upcoming out = only_tile && problem_.form != SoftmaxForm::logsumexp ? upcoming_out(work) : next;
@@ -55,16 +53,15 @@ class Softmax : public MergesExponentials<C> {
   /// Turns the peak into a shift, and the total into a factor or its logarithm.
   void conclude(const Work& work, Statistics<C> statistics) const {
     const int64_t rows = work.tile.extent.rows;
-    for (int64_t i = 0; i < rows; i += kLanes<C>) {
-      store(shift_for(load<C>(statistics.peak + i)), statistics.peak + i);
-      if (problem_.form == SoftmaxForm::softmax)
+    find_shifts(statistics.peak, statistics.peak, rows);
+    if (problem_.form == SoftmaxForm::softmax) {
+      for (int64_t i = 0; i < rows; i += kLanes<C>)
         store(inverse_of(load<C>(statistics.total + i)), statistics.total + i);
-    }
-    if (problem_.form == SoftmaxForm::log_softmax) {
+    } else if (problem_.form == SoftmaxForm::log_softmax) {
       for (C* total = statistics.total; total < statistics.total + rows; ++total) {
         if (*total != 0) *total = *total == kInfinity<C> ? kNan<C> : std::log(*total);
       }
-    } else if (problem_.form == SoftmaxForm::logsumexp) {
+    } else {
       for (int64_t i = 0; i < rows; ++i) statistics.peak[i] += std::log(statistics.total[i]);
       narrow(statistics.peak, out_of(work), out_strides_.row, rows);
     }
@@ -203,13 +200,12 @@ class Backward : public MergesSums<C> {
 }  // namespace
 
 void run(const SoftmaxProblem& problem) {
-  with_type<float, double>(compute_type(problem.x.type, problem.out.type),
-                           [&]<class C>(std::type_identity<C>) { Softmax<C>(problem).run(); });
+  with_compute_type(compute_type(problem.x.type, problem.out.type),
+                    [&]<class C>(std::type_identity<C>) { Softmax<C>(problem).run(); });
 }
 
 void run(const SoftmaxBackwardProblem& problem) {
-  with_type<float, double>(compute_type(problem.type),
-                           [&]<class C>(std::type_identity<C>) { Backward<C>(problem).run(); });
+  with_compute_type(problem.type, [&]<class C>(std::type_identity<C>) { Backward<C>(problem).run(); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

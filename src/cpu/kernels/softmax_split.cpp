@@ -47,8 +47,7 @@ class Partials : public MergesExponentials<C> {
                                          return score;
                                        });
     C* shift = work.others.data();
-    for (int64_t i = 0; i < work.tile.extent.rows; i += kLanes<C>)
-      store(shift_for(load<C>(statistics.peak + i)), shift + i);
+    find_shifts(statistics.peak, shift, work.tile.extent.rows);
     work.tile.template reduce<Sum, 1>(statistics.total, [=, next = work.next_tile(x, x_strides_)](auto spot) {
       spot.fetch(next);
       return exp(hn::Sub(spot.get(values), spot.of_row(shift)));
@@ -95,8 +94,7 @@ class Finalize : public MergesExponentials<C> {
 
   void measure(Work& work, Statistics<C> statistics) const {
     if (problem_.tiles == 0) {
-      fill(statistics.peak, work.tile.extent.rows, -kInfinity<C>);
-      fill<C>(statistics.total, work.tile.extent.rows, 0);
+      this->clear(statistics, work.tile.extent.rows);
       return;
     }
     const Input peak = advance(problem_.peak, work.offsets[kPeak]);
@@ -193,7 +191,7 @@ SoftmaxFinalizeProblem group_of(const SoftmaxGroupedProblem& problem, int64_t gr
 }  // namespace
 
 void run(const SoftmaxPartialsProblem& problem) {
-  with_type<float, double>(compute_type(problem.x.type), [&]<class C>(std::type_identity<C>) {
+  with_compute_type(problem.x.type, [&]<class C>(std::type_identity<C>) {
     const int64_t whole = problem.columns / problem.tile;
     const int64_t rest = problem.columns % problem.tile;
     Partials<C>(problem, 0, whole, problem.tile).run();
@@ -202,14 +200,12 @@ void run(const SoftmaxPartialsProblem& problem) {
 }
 
 void run(const SoftmaxFinalizeProblem& problem) {
-  with_type<float, double>(compute_type(problem.peak.type),
-                           [&]<class C>(std::type_identity<C>) { Finalize<C>(problem).run(); });
+  with_compute_type(problem.peak.type, [&]<class C>(std::type_identity<C>) { Finalize<C>(problem).run(); });
 }
 
 void run(const SoftmaxApplyProblem& problem) {
-  with_type<float, double>(
-      compute_type(problem.x.type, problem.peak.type, problem.inverse.type, problem.out.type),
-      [&]<class C>(std::type_identity<C>) { apply<C>(problem); });
+  with_compute_type(compute_type(problem.x.type, problem.peak.type, problem.inverse.type, problem.out.type),
+                    [&]<class C>(std::type_identity<C>) { apply<C>(problem); });
 }
 
 void run(const SoftmaxGroupedProblem& problem) {

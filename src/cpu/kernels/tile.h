@@ -66,7 +66,7 @@ struct Spot {
     return Across ? load<C>(per_row + index) : splat(per_row[line]);
   }
   HWY_INLINE void fetch(Upcoming upcoming) const {
-    __builtin_prefetch(upcoming.start + line * upcoming.line_bytes + index * upcoming.width, 0, 2);
+    prefetch_to_l2(upcoming.start + line * upcoming.line_bytes + index * upcoming.width);
   }
 };
 
