@@ -14,9 +14,9 @@ DType: TypeAlias = Any
 
 def run(name: str, *arguments: Any) -> Any:
     """Runs an operation on all of its arguments, in the order of its Python signature."""
-    torch = sys.modules.get("torch")
+    compiler = sys.modules.get("torch.compiler")
     try:
-        compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+        compiling = compiler is not None and compiler.is_dynamo_compiling()
     except AttributeError:  # an old PyTorch, whose tensors are refused below, or one still being imported
         compiling = False
     if not compiling:

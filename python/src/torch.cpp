@@ -67,6 +67,33 @@ class CachingAllocator final : public Allocator {
   static inline thread_local std::vector<DLManagedTensorVersioned*> live_;
 };
 
+/// The (sizes, strides, dtype) that allocate a tensor. Programs repeat their shapes, so recent ones are kept.
+class Requests {
+ public:
+  nb::object get(const Dims& shape, nb::handle dtype) {
+    auto hash = reinterpret_cast<std::uint64_t>(dtype.ptr());
+    for (const std::int64_t size : shape) hash = (hash + static_cast<std::uint64_t>(size)) * kGoldenRatio;
+    Request& request = recent_[hash * kGoldenRatio >> (64 - kSlotBits)];
+    if (!request.dtype.is(dtype) || request.shape != shape) {
+      request = {.shape = shape,
+                 .dtype = dtype,
+                 .arguments = nb::make_tuple(to_tuple(shape), to_tuple(contiguous_strides(shape)), dtype)};
+    }
+    return request.arguments;
+  }
+
+ private:
+  static constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  static constexpr int kSlotBits = 6;
+
+  struct Request {
+    Dims shape;
+    nb::handle dtype;
+    nb::object arguments;
+  };
+  std::array<Request, 1 << kSlotBits> recent_;
+};
+
 class Torch final : public Library {
  public:
   explicit Torch(nb::handle torch)
@@ -87,14 +114,12 @@ class Torch final : public Library {
 
   // The exchange API allocates too, but its tensors cannot be resized and ignore record_stream.
   nb::object empty(const Input& like, const Dims& shape, nb::handle dtype) override {
-    const nb::object sizes = to_tuple(shape);
     const bool on_cpu = like.device().kind == Device::Kind::cpu;
     if (!on_cpu && like.device().index != PyLong_AsLong(invoke(current_gpu_).ptr())) {
-      return like.object.attr("new_empty")(sizes, nb::arg("dtype") = dtype);
+      return like.object.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = dtype);
     }
-    const nb::object strides = to_tuple(contiguous_strides(shape));
-    const nb::object arguments = own(PyTuple_Pack(3, sizes.ptr(), strides.ptr(), dtype.ptr()));
-    return own(PyObject_Call((on_cpu ? empty_on_cpu_ : empty_on_current_gpu_).ptr(), arguments.ptr(), nullptr));
+    const nb::handle factory = on_cpu ? empty_on_cpu_ : empty_on_current_gpu_;
+    return own(PyObject_Call(factory.ptr(), requests_.get(shape, dtype).ptr(), nullptr));
   }
 
   void* address(nb::handle array) override { return PyLong_AsVoidPtr(invoke(data_ptr_, array).ptr()); }
@@ -142,6 +167,7 @@ class Torch final : public Library {
   nb::object torch_;
   const DLPackExchangeAPI* api_ = exchange_api(torch_);
   CachingAllocator allocator_{api_};
+  Requests requests_;
   nb::object parameter_type_ = torch_.attr("nn").attr("Parameter");
   // What torch.compile's own code allocates with: ordinary tensors, at half the cost of torch.empty.
   nb::object factories_ = torch_.attr("_C").attr("_dynamo").attr("guards");

@@ -114,6 +114,13 @@ def test_results_are_ordinary_tensors(torch_place):
     assert result.resize_(100)[:2].tolist() == [1, 2]
 
 
+def test_results_of_many_shapes_and_types_in_turn(torch_place):
+    x = torch_place.put(torch.randn(12, 12))
+    requests = [(m, n, dtype) for m in range(12) for n in range(12) for dtype in (torch.half, torch.double)]
+    for m, n, dtype in requests * 2:
+        assert same_bits(eaves.copy(x[:m, :n], dtype=dtype), x[:m, :n].to(dtype))
+
+
 def test_inference_mode(torch_place):
     with torch.inference_mode():
         assert_close(eaves.scal(2, torch_place.array([1, 2])), [2, 4])
