@@ -122,8 +122,8 @@ T nrm2(int n, const T* x, int incx) noexcept {
 
 /// For a column-major matrix of m by n. Returns 0, or the place of the first bad argument in Fortran's list.
 template <class T>
-int gemv(bool transposed, int m, int n, T alpha, const T* a, int lda, const T* x, int incx, T beta, T* y,
-         int incy) noexcept {
+[[gnu::always_inline]] inline int gemv(bool transposed, int m, int n, T alpha, const T* a, int lda, const T* x,
+                                       int incx, T beta, T* y, int incy) noexcept {
   if (m < 0) return 2;
   if (n < 0) return 3;
   if (lda < std::max(1, m)) return 6;

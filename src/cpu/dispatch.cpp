@@ -20,7 +20,7 @@ enum class Isa : std::uint8_t { baseline, avx2, avx512 };
 
 constexpr std::array<std::string_view, 3> kX86Names = {"sse2", "avx2", "avx512"};
 
-Isa widest_supported() {
+[[gnu::noinline]] Isa widest_supported() {
 #ifdef __x86_64__
   // Not every compiler's __builtin_cpu_supports knows F16C.
   unsigned ignored = 0;
@@ -38,7 +38,7 @@ Isa widest_supported() {
   return Isa::baseline;
 }
 
-Isa widest_allowed() {
+[[gnu::noinline]] Isa widest_allowed() {
   const char* cap = std::getenv("EAVES_ISA");  // NOLINT(concurrency-mt-unsafe): eaves never sets one
   if (cap == nullptr || *cap == '\0') return Isa::avx512;
   const auto* found = std::ranges::find(kX86Names, cap);
@@ -48,7 +48,7 @@ Isa widest_allowed() {
   return static_cast<Isa>(found - kX86Names.begin());
 }
 
-Isa chosen() {
+[[gnu::always_inline]] inline Isa chosen() {
   static const Isa isa = std::min(widest_supported(), widest_allowed());
   return isa;
 }

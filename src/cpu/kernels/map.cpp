@@ -194,7 +194,7 @@ HWY_NOINLINE void map_flat(const MapProblem& problem, const Mapping& kernel) {
 
 }  // namespace
 
-void run(const MapProblem& problem) {
+HWY_FLATTEN void run(const MapProblem& problem) {
   const Mapping kernel = choose_kernel(problem);
   if (problem.op == MapOp::axpy && kernel.alpha == 0) return;
   const Axes<3>& axes = problem.axes;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cpu/kernels/products.h"
+#include "cpu/kernels/short_products.h"
 #include "cpu/parallel.h"
 #include "problem/reduce.h"
 
@@ -51,14 +52,14 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
   plan.staged =
       (along_terms ? term_stride : problem.a_output_stride) != 1 || compute_type(problem.a.type) != dtype_of<C>;
   const bool native = !plan.staged && problem.a.type == dtype_of<C>;
-  const int64_t tasks = std::clamp<int64_t>(
-      outputs * size_of(problem.a.type) * std::min(terms, kTaskBytes * kMostTasks) / kTaskBytes, 1, kMostTasks);
+  int64_t tasks = outputs * size_of(problem.a.type) * std::min(terms, 4 * kTaskBytes * kMostTasks) / kTaskBytes;
+  // The prefetcher needs long bands to get going.
+  if (native && along_terms) tasks = std::max(tasks / 4, std::min<int64_t>(tasks, 8));
+  tasks = std::clamp<int64_t>(tasks, 1, kMostTasks);
   if (along_terms) {
     plan.block = plan.staged ? kStagedElements / 8 : kRoom;
     // Each panel widens x again, unless one block holds it all.
-    int64_t least = terms <= plan.block ? 4 : 32;
-    // Bands of 32 KiB give the prefetcher time to start, if that leaves eight panels.
-    if (native) least = std::clamp(std::min(outputs / 8, divide(kBands * kRoom * 2, terms)), least, kMostPanel);
+    const int64_t least = terms <= plan.block ? 4 : 32;
     const int64_t step = native ? banded_rows<C>(problem.a_output_stride) : 4;
     plan.panel = plan.staged ? 8 : round_up(std::clamp(divide_up(outputs, tasks), least, kMostPanel), step);
   } else {
@@ -74,7 +75,8 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
   }
   // Segments of 256 terms keep the partial sums under 2% of a large a. A power of two shares out evenly.
   const int64_t most = std::max(terms / 256, tasks < kMostTasks ? std::min<int64_t>(terms / 32, 8) : 0);
-  const int64_t wanted = std::clamp<int64_t>(most, 1, divide_up(tasks, divide_up(outputs, plan.panel)));
+  const int64_t panels = divide_up(outputs, plan.panel);
+  const int64_t wanted = std::clamp<int64_t>(most, 1, std::max<int64_t>(1, divide(tasks + panels / 2, panels)));
   const auto segments = static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(wanted)));
   const int64_t step = native && plan.method == Method::rows ? banded_rows<C>(term_stride) : 4 * plan.fold;
   plan.segment = round_up(divide_up(terms, segments), along_terms ? kLineBytes : step);
@@ -206,37 +208,9 @@ HWY_INLINE void store_outputs(const MatvecProblem& problem, int64_t first, int64
   }
 }
 
-/// Sums `Width` vectors of columns down a matrix that is in cache, in registers.
-template <int Width, class C, class Lanes>
-HWY_INLINE HWY_FLATTEN void sum_columns(const C* a, int64_t stride, int64_t rows, const C* x, C* sums,
-                                        Lanes lanes) {
-  constexpr int kWays = Width == 1 ? 4 : 2;
-  Vec<C> results[kWays * Width];
-  HWY_UNROLL(8)
-  for (Vec<C>& result : results) result = splat<C>(0);
-  const auto add_row = [&](int way) {
-    const Vec<C> factor = splat(*x++);
-    HWY_UNROLL(4)
-    for (int v = 0; v < Width; ++v) {
-      results[way * Width + v] =
-          hn::MulAdd(load<C>(a + v * kLanes<C>, lanes), factor, results[way * Width + v]);
-    }
-    a += stride;
-  };
-  for (; rows >= kWays; rows -= kWays) {
-    HWY_UNROLL(4)
-    for (int way = 0; way < kWays; ++way) add_row(way);
-  }
-  for (; rows > 0; --rows) add_row(0);
-  HWY_UNROLL(8)
-  for (int n = Width; n < kWays * Width; ++n) results[n % Width] = hn::Add(results[n % Width], results[n]);
-  HWY_UNROLL(4)
-  for (int v = 0; v < Width; ++v) store(results[v], sums + v * kLanes<C>);
-}
-
 /// A dense matrix that is one task and one block takes less time than its plan would.
 template <class C>
-bool multiply_small(const MatvecProblem& problem, int64_t terms) {
+HWY_INLINE bool multiply_small(const MatvecProblem& problem, int64_t terms) {
   constexpr int64_t kMostSide = 512;
   // Threads would also have to plan, and to hand over their sums.
   constexpr int64_t kSmallBytes = kParallelBytes * 4 / 3;
@@ -249,20 +223,20 @@ bool multiply_small(const MatvecProblem& problem, int64_t terms) {
   alignas(kLineBytes) C spare[kMostSide];
   alignas(kLineBytes) C sums[kMostSide];
   const C* x = view_or_widen(problem.x, problem.terms.inner_stride(MatvecProblem::kX), terms, spare);
-  if (term_stride == 1) {
-    fill<C>(sums, problem.outputs, 0);
-    dot_rows(problem.a, problem.a_output_stride, {problem.outputs, terms}, x, sums);
-  } else if (problem.a.type == dtype_of<C> && problem.outputs <= 8 * kLanes<C>) {
+  const bool dots = term_stride == 1;
+  const int64_t stride = dots ? problem.a_output_stride : term_stride;
+  const Extent extent = dots ? Extent{problem.outputs, terms} : Extent{terms, problem.outputs};
+  if (problem.a.type == dtype_of<C> && extent.rows >= kGroup && extent.columns <= (dots ? 4 : 8) * kLanes<C>) {
     const auto* a = static_cast<const C*>(problem.a.data);
-    int64_t done = 0;
-    for (; done + 4 * kLanes<C> <= problem.outputs; done += 4 * kLanes<C>)
-      sum_columns<4>(a + done, term_stride, terms, x, sums + done, Whole{});
-    for_each_vector<C>(problem.outputs - done, [&](int64_t i, auto lanes) {
-      sum_columns<1>(a + done + i, term_stride, terms, x, sums + done + i, lanes);
-    });
+    if (dots) {
+      store(splat<C>(0), sums + (problem.outputs - 1) / kLanes<C> * kLanes<C>);
+      dot_short_rows(a, stride, extent, x, sums);
+    } else {
+      sum_short_rows(a, stride, extent, x, sums);
+    }
   } else {
     fill<C>(sums, problem.outputs, 0);
-    add_rows(problem.a, term_stride, {terms, problem.outputs}, x, sums);
+    (dots ? dot_rows<C> : add_rows<C>)(problem.a, stride, extent, x, sums, {});
   }
   store_outputs(problem, 0, problem.outputs, sums);
   return true;
@@ -317,8 +291,11 @@ void matvec(const MatvecProblem& problem) {
 }  // namespace
 
 void run(const MatvecProblem& problem) {
-  with_compute_type(compute_type(problem.a.type, problem.out.type),
-                    [&]<class C>(std::type_identity<C>) { matvec<C>(problem); });
+  if (compute_type(problem.a.type, problem.out.type) == DType::f64) {
+    matvec<double>(problem);
+  } else {
+    matvec<float>(problem);
+  }
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET

@@ -170,7 +170,7 @@ Axes<2> tiles_of(const Nest& nest, const PerAxis& tile) {
   return tiles;
 }
 
-void move_flat(const MoveProblem& problem) {
+HWY_NOINLINE void move_flat(const MoveProblem& problem) {
   const int64_t to_stride = problem.axes.stride[kOut][0] * problem.width;
   const int64_t from_stride = problem.axes.stride[kIn][0] * problem.width;
   // Within L2, the processor's string move saves reading the output first (Skylake-SP).
@@ -293,19 +293,25 @@ bool move_streaming(const MoveProblem& problem, const Nest& nest) {
   return stream(transposition);
 }
 
-}  // namespace
-
-void run(const MoveProblem& problem) {
-  const int64_t bytes = problem.axes.count() * problem.width;
-  if (problem.axes.rank == 1) {
-    move_flat(problem);
-    return;
-  }
+HWY_NOINLINE void move_nested(const MoveProblem& problem, int64_t bytes) {
   const Nest nest(problem);
   if (nest.fastest(kIn) == nest.fastest(kOut) || bytes < kStagedBytes) {
     move_directly(problem, nest);
   } else if (bytes < kStreamingBytes || !move_streaming(problem, nest)) {
     move_reordering(problem, nest);
+  }
+}
+
+}  // namespace
+
+void run(const MoveProblem& problem) {
+  const int64_t bytes = problem.axes.count() * problem.width;
+  if (problem.axes.rank > 1) {
+    move_nested(problem, bytes);
+  } else if (bytes <= kCachedBytes && problem.axes.stride[kOut][0] == 1 && problem.axes.stride[kIn][0] == 1) {
+    std::memcpy(problem.out, problem.in, static_cast<std::size_t>(bytes));
+  } else {
+    move_flat(problem);
   }
 }
 

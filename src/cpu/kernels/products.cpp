@@ -1,11 +1,10 @@
 #include "cpu/kernels/products.h"
 
+#include "cpu/kernels/short_products.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 namespace {
-
-/// Rows read side by side: enough independent sums to hide an addition's latency.
-constexpr int kGroup = 4;
 
 /// Vectors multiplied at once, where there are several. A short last set repeats its last one.
 constexpr int kVectorSet = HWY_REGISTERS / 8;
@@ -30,31 +29,6 @@ class GroupLookahead {
   int64_t turn_ = 0;
   int64_t beyond_;
 };
-
-/// The sum of a vector's 16-byte blocks.
-template <class V>
-HWY_INLINE HWY_FLATTEN auto sum_blocks(V v) {
-  if constexpr (sizeof(V) == 16) {
-    return v;
-  } else {
-    const hn::Half<hn::DFromV<V>> half;
-    return sum_blocks(hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
-  }
-}
-
-/// Stores the sum of each vector's lanes, sharing the shuffles among them.
-template <class C>
-HWY_INLINE HWY_FLATTEN void store_sums(const Vec<C> (&sums)[kGroup], C* to) {
-  const auto fold = [](Vec<C> a, Vec<C> b) {
-    return hn::Add(hn::InterleaveLower(Tag<C>(), a, b), hn::InterleaveUpper(Tag<C>(), a, b));
-  };
-  if constexpr (std::is_same_v<C, float>) {
-    store(sum_blocks(fold(fold(sums[0], sums[2]), fold(sums[1], sums[3]))), to);
-  } else {
-    store(sum_blocks(fold(sums[0], sums[1])), to);
-    store(sum_blocks(fold(sums[2], sums[3])), to + 2);
-  }
-}
 
 template <int Set, class C, class T>
 HWY_NOINLINE void dot_rows_of(const T* a, int64_t stride, Extent extent, const C* x, C* dots, Vectors vectors) {

@@ -1,4 +1,4 @@
-// softmax, its logarithms and its gradient.
+// softmax and its logarithms.
 
 #include "problem/softmax.h"
 
@@ -150,62 +150,11 @@ class Softmax : public MergesExponentials<C> {
   Strides out_strides_;
 };
 
-template <class C>
-class Backward : public MergesSums<C> {
-  using enum SoftmaxBackwardProblem::Array;
-  using Work = TileWork<C, 3>;
-
- public:
-  explicit Backward(const SoftmaxBackwardProblem& problem) : problem_(problem) {}
-
-  void run() const {
-    RowEngine(RowTiling<C, 3>(problem_.rows, problem_.columns, strides(kY)), *this, true).run();
-  }
-
-  void measure(Work& work, Statistics<C> statistics) const {
-    read(work);
-    work.tile.template reduce<Sum, 4>(statistics.total,
-                                      [y = work.values.data(), dy = work.others.data()](auto spot) {
-                                        return hn::Mul(spot.get(y), spot.get(dy));
-                                      });
-  }
-
-  void conclude(const Work& /*work*/, Statistics<C> /*statistics*/) const {}
-
-  void write(Work& work, Statistics<C> statistics, bool measured) const {
-    if (!measured) read(work);
-    C* y = work.values.data();
-    work.tile.for_each([y, dy = work.others.data(), total = statistics.total,
-                        scale = static_cast<C>(problem_.scale)](auto spot) {
-      spot.set(y, hn::Mul(hn::Mul(splat(scale), spot.get(y)), hn::Sub(spot.get(dy), spot.of_row(total))));
-    });
-    work.tile.write(y, advance(Output{problem_.out, problem_.type}, work.offsets[kOut]), strides(kOut));
-  }
-
- private:
-  [[nodiscard]] Strides strides(int array) const {
-    return {problem_.rows.inner_stride(array), problem_.column_stride[array]};
-  }
-
-  void read(Work& work) const {
-    work.tile.read(advance(Input{problem_.y, problem_.type}, work.offsets[kY]), strides(kY),
-                   work.values.data());
-    work.tile.read(advance(Input{problem_.dy, problem_.type}, work.offsets[kDy]), strides(kDy),
-                   work.others.data());
-  }
-
-  const SoftmaxBackwardProblem& problem_;
-};
-
 }  // namespace
 
 void run(const SoftmaxProblem& problem) {
   with_compute_type(compute_type(problem.x.type, problem.out.type),
                     [&]<class C>(std::type_identity<C>) { Softmax<C>(problem).run(); });
-}
-
-void run(const SoftmaxBackwardProblem& problem) {
-  with_compute_type(problem.type, [&]<class C>(std::type_identity<C>) { Backward<C>(problem).run(); });
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET
