@@ -19,6 +19,7 @@ constexpr int64_t kChain = 128;
 /// Work is cut into tasks of this many bytes, up to a count that any machine can balance.
 constexpr int64_t kTaskBytes = 64 << 10;
 constexpr int64_t kMostTasks = 128;
+constexpr int64_t kFewTasks = 8;
 constexpr int64_t kMostPanel = 512;
 constexpr int64_t kStagedElements = 2048;
 
@@ -53,8 +54,9 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
       (along_terms ? term_stride : problem.a_output_stride) != 1 || compute_type(problem.a.type) != dtype_of<C>;
   const bool native = !plan.staged && problem.a.type == dtype_of<C>;
   int64_t tasks = outputs * size_of(problem.a.type) * std::min(terms, 4 * kTaskBytes * kMostTasks) / kTaskBytes;
-  // The prefetcher needs long bands to get going.
-  if (native && along_terms) tasks = std::max(tasks / 4, std::min<int64_t>(tasks, 8));
+  // The prefetcher needs long bands and long rows to get going, so those are cut only to make a few tasks.
+  const bool banded_dots = native && along_terms;
+  if (banded_dots) tasks = std::max(tasks / 4, std::min(tasks, kFewTasks));
   tasks = std::clamp<int64_t>(tasks, 1, kMostTasks);
   if (along_terms) {
     plan.block = plan.staged ? kStagedElements / 8 : kRoom;
@@ -74,8 +76,9 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
     }
   }
   // Segments of 256 terms keep the partial sums under 2% of a large a. A power of two shares out evenly.
-  const int64_t most = std::max(terms / 256, tasks < kMostTasks ? std::min<int64_t>(terms / 32, 8) : 0);
+  int64_t most = std::max(terms / 256, tasks < kMostTasks ? std::min<int64_t>(terms / 32, 8) : 0);
   const int64_t panels = divide_up(outputs, plan.panel);
+  if (banded_dots && panels >= kFewTasks) most = terms / plan.block;
   const int64_t wanted = std::clamp<int64_t>(most, 1, std::max<int64_t>(1, divide(tasks + panels / 2, panels)));
   const auto segments = static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(wanted)));
   const int64_t step = native && plan.method == Method::rows ? banded_rows<C>(term_stride) : 4 * plan.fold;
