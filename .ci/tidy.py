@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 EMULATOR = ROOT / "tests/emulator"
+CPU_KERNELS = "kernels_avx512.cpp"  # one of the generated units that include them all
 CUDA_FLAGS = ["-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
 
 
@@ -24,7 +25,10 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
     as_cuda: dict[Path, list[str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         file, flags = Path(entry["file"]), preprocessor_flags(entry["command"])
-        if not file.is_relative_to(ROOT) or file.is_relative_to(build) or "site-packages" in file.parts:
+        ours = (
+            file.is_relative_to(ROOT) and not file.is_relative_to(build) and "site-packages" not in file.parts
+        )
+        if not ours and file.name != CPU_KERNELS:
             continue
         if " -x cu " in entry["command"]:
             as_cuda[file] = CUDA_FLAGS + flags
