@@ -1,4 +1,4 @@
-// concat of short rows of one- and two-byte elements, where most packs of the output mix pieces. A block
+// concat of short rows of elements up to four bytes, where most packs of the output mix pieces. A block
 // stages its rows of every piece. A thread's packs lie whole rows apart, so it finds their sources once.
 
 #include <numeric>
@@ -12,7 +12,9 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMaxPieces = 16;
-constexpr int kMaxRowBytes = 1024;
+constexpr int kMaxRowBytes = 2560;  // H100
+/// A pass has at most a pack for each column, and two passes must fit.
+constexpr int kMaxColumns = 1280;
 constexpr int kTileBytes = 32768;  // H100
 
 template <class T>
@@ -24,7 +26,7 @@ struct StagedArgs {
   };
   T* out;
   int64_t rows;
-  int columns;
+  SmallDivisor columns;
   /// A pass covers so many rows, which make a whole number of packs.
   int pass_rows;
   int block_rows;
@@ -46,15 +48,14 @@ __global__ void __launch_bounds__(kThreads) concat_staged(const __grid_constant_
   admit_next_kernel();
   finish_staging();
 
-  T* out = args.out + first_row * args.columns;
-  const int pass = args.pass_rows * args.columns;
-  const int count = rows * args.columns;
+  T* out = args.out + first_row * args.columns.value();
+  const int pass = args.pass_rows * args.columns.value();
+  const int count = rows * args.columns.value();
 #pragma unroll 1
-  for (int first = thread_index() * N; first < pass; first += kThreads * N) {
+  for (int first = thread_index() * N; first < pass; first += block_threads() * N) {
     int source[N];
     int jump[N];
-    int row = small_quotient(first, args.columns);
-    int column = first - row * args.columns;
+    auto [row, column] = args.columns.divide(first);
     int p = 0;
     while (column >= args.pieces[p].columns) column -= args.pieces[p++].columns;
 #pragma unroll
@@ -87,24 +88,26 @@ __global__ void __launch_bounds__(kThreads) concat_staged(const __grid_constant_
 
 template <class T>
 void join(const ConcatProblem& problem, const Queue& queue) {
-  constexpr int N = kLanes<T>;
   StagedArgs<T> args{};
   args.out = static_cast<T*>(problem.out);
   args.rows = problem.rows;
-  args.columns = static_cast<int>(problem.columns);
-  const int row_bytes = args.columns * kWidth<T>;
-  const int fold = N / std::gcd(args.columns, N);
-  args.pass_rows = fold * std::max(1, kThreads * N / (fold * args.columns));
+  args.columns = SmallDivisor(problem.columns);
+  const int row_bytes = args.columns.value() * kWidth<T>;
+  const int fold = kPackBytes / std::gcd(row_bytes, kPackBytes);
+  args.pass_rows = fold * std::max(1, kThreads * kPackBytes / (fold * row_bytes));
   const int64_t spread = ceil_div(problem.rows, int64_t{2} * args.pass_rows * queue.info().multiprocessors);
-  args.block_rows =
-      args.pass_rows * static_cast<int>(std::min<int64_t>(spread, kTileBytes / (args.pass_rows * row_bytes)));
+  args.block_rows = args.pass_rows * static_cast<int>(std::min<int64_t>(
+                                         spread, std::max(2, kTileBytes / (args.pass_rows * row_bytes))));
   int shared_bytes = 0;
   for (const ConcatProblem::Piece& piece : problem.pieces) {
     const auto columns = static_cast<int>(piece.columns);
     args.pieces[args.piece_count++] = {static_cast<const T*>(piece.data), columns, shared_bytes};
     shared_bytes += staged_bytes(args.block_rows * columns * kWidth<T>);
   }
-  launch(concat_staged<T>, {ceil_div<int64_t>(problem.rows, args.block_rows), kThreads, shared_bytes}, queue,
+  // As many threads as leave none idle at the end of a pass.
+  const int packs = args.pass_rows * row_bytes / kPackBytes;
+  const int threads = round_up(ceil_div(packs, ceil_div(packs, kThreads)), kWarp);
+  launch(concat_staged<T>, {ceil_div<int64_t>(problem.rows, args.block_rows), threads, shared_bytes}, queue,
          args);
 }
 
@@ -112,12 +115,14 @@ void join(const ConcatProblem& problem, const Queue& queue) {
 
 bool try_staged(const ConcatProblem& problem, const Queue& queue) {
   const auto is_dense = [](const ConcatProblem::Piece& piece) { return piece.row_stride == piece.columns; };
-  if (problem.width > 2 || problem.columns * problem.width > kMaxRowBytes ||
+  if (problem.width > 4 || problem.columns > kMaxColumns || problem.columns * problem.width > kMaxRowBytes ||
       problem.pieces.size() > kMaxPieces || problem.out_row_stride != problem.columns ||
       misalignment(problem.out) != 0 || !std::ranges::all_of(problem.pieces, is_dense)) {
     return false;
   }
-  problem.width == 1 ? join<Raw<1>>(problem, queue) : join<Raw<2>>(problem, queue);
+  with_width(problem.width, [&]<class T>(std::type_identity<T>) {
+    if constexpr (kWidth<T> <= 4) join<T>(problem, queue);
+  });
   return true;
 }
 

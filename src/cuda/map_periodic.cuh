@@ -78,7 +78,7 @@ bool try_periodic(const Op& op, const std::array<const void*, 2>& in, void* out,
   const int row = axes.stride[1][0] == 0 ? 0 : 1;
   if (axes.stride[row + 1][0] != 0 || !is_dense(in[1 - row], 2 - row) || !is_dense(out, 0)) return false;
 
-  constexpr int kLinePacks = 8;  // so that no two warps write to one line
+  constexpr int kLinePacks = kLineBytes / kPackBytes;  // so that no two warps write to one line
   const int64_t step = round_up<int64_t>(kMapThreads, std::lcm<int64_t>(period, kLinePacks * N) / N);
   const int64_t batches = ceil_div(axes.count(), kPeriodicUnroll * step * N);
   // Small arrays need more threads than this kernel has, and its last batch is slow.

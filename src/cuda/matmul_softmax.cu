@@ -73,17 +73,13 @@ EAVES_DEVICE Square<C> plain_scores(const MatmulSoftmaxProblem& problem, const B
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {
       const int column = first_column + own_column() + c;
-      C term = column < visible ? 0 : -kInfinity<C>;
-      if (column < visible && scoring.mask.data != nullptr) {
-        const int64_t offset = band.mask_offset(own_row() + r) + column * scoring.mask_column_stride;
-        const auto term_as = [&]<class Mask>(std::type_identity<Mask>) {
-          return mask_term<C>(load<Mask, 1>(static_cast<const Mask*>(scoring.mask.data) + offset), 0);
-        };
-        term = scoring.mask.type == DType::boolean ? term_as(std::type_identity<bool>{})
-               : scoring.mask.type == dtype_of<T>  ? term_as(std::type_identity<T>{})
-                                                   : term_as(std::type_identity<C>{});
-      }
-      scores[r][c] = masked_score(scores[r][c], static_cast<C>(scoring.scale), term);
+      C& score = scores[r][c];
+      score = column < visible ? score * static_cast<C>(scoring.scale) : -kInfinity<C>;
+      if (column >= visible || scoring.mask.data == nullptr) continue;
+      const int64_t offset = band.mask_offset(own_row() + r) + column * scoring.mask_column_stride;
+      switch_mask<T>(scoring.mask.type, [&]<class M>(std::type_identity<M>) {
+        score = masked(score, load<M, 1>(static_cast<const M*>(scoring.mask.data) + offset), 0);
+      });
     }
   }
   return scores;

@@ -4,6 +4,7 @@
 // rows of scores, it computes them twice: first to measure each row's peak and total, then to write. If such
 // bands are few, the columns are split among blocks too, and the two passes are two launches.
 
+#include "cuda/device/mask.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/plan/matmul_softmax.h"
 #include "problem/softmax.h"
@@ -115,21 +116,6 @@ class Band {
   int rows_;
   int columns_;
 };
-
-/// A mask's element as a term of the score.
-template <class C, class Mask, int N>
-EAVES_DEVICE C mask_term(const Pack<Mask, N>& pack, int i) {
-  if constexpr (std::is_same_v<Mask, bool>) {
-    return pack.bits(i) != 0 ? 0 : -kInfinity<C>;
-  } else {
-    return widen(pack)[i];
-  }
-}
-
-template <class C>
-EAVES_DEVICE C masked_score(C product, C scale, C term) {
-  return term == -kInfinity<C> ? term : product * scale + term;
-}
 
 /// A kernel, and the rows of its bands.
 struct BandKernel {

@@ -243,8 +243,8 @@ class MaskTile {
       for_each_pair([&](int r, int c, auto& words) {
         Pack<Mask, 2> pair;
         for (int w = 0; w < pair.kWords; ++w) pair.word[w] = words[w];
-        tile(r, c) = masked_score(tile(r, c), scale, mask_term<float>(pair, 0));
-        tile(r, c + 1) = masked_score(tile(r, c + 1), scale, mask_term<float>(pair, 1));
+        tile(r, c) = masked(tile(r, c) * scale, pair, 0);
+        tile(r, c + 1) = masked(tile(r, c + 1) * scale, pair, 1);
       });
     });
   }

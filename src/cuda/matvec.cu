@@ -36,16 +36,19 @@ __global__ void __launch_bounds__(kMaxThreads) element_sums(const __grid_constan
   C sum = 0;
   if (output < args.outputs && args.target.wants_product()) {
     if (args.a.type == dtype_of<C> && args.x.data == nullptr && args.term_offsets.rank == 1) {
-      const C* a = static_cast<const C*>(args.a.data) + output * args.a_output_stride;
       const int64_t stride = args.term_offsets.axis[0].stride[MatvecProblem::kA];
+      const C* a = static_cast<const C*>(args.a.data) + output * args.a_output_stride + term * stride;
 #pragma unroll 1
-      for (; term < end; term += kUnroll * step) {
-        C values[kUnroll];
+      for (int left = static_cast<int>(end - term); left > 0; left -= kUnroll * step) {
+        C values[kUnroll]{};
 #pragma unroll
-        for (int u = 0; u < kUnroll; ++u) values[u] = term + u * step < end ? a[(term + u * step) * stride] : 0;
+        for (int u = 0; u < kUnroll; ++u, a += step * stride) {
+          if (u * step < left) values[u] = *a;
+        }
 #pragma unroll
         for (const C value : values) sum += value;
       }
+      term = end;
     }
 #pragma unroll 1
     for (; term < end; term += step) {

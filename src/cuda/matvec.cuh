@@ -3,20 +3,30 @@
 // What the kernels of gemv and column_sum share.
 
 #include "cuda/device/reduce.cuh"
+#include "cuda/plan/matvec.h"
 #include "problem/reduce.h"
 
 namespace eaves::cuda {
 
-/// The most additions that one accumulator takes, which bounds the rounding error of long sums.
-inline constexpr int kMaxChain = 1024;
+/// A Factor whose host value is already in the compute type, for kernels that count their instructions.
+template <class C>
+struct Coefficient {
+  C value;
+  const C* data;
+
+  Coefficient() = default;
+  explicit Coefficient(const Factor& factor)
+      : value(static_cast<C>(factor.value)), data(static_cast<const C*>(factor.data)) {}
+  [[nodiscard]] EAVES_DEVICE C read() const { return data != nullptr ? *data : value; }
+};
 
 /// Where sums go: through the scalars into the output, or as they are into one row of partial sums.
 template <class C>
 struct SumTarget {
   Output out;
   int64_t out_stride;
-  Factor alpha;
-  Factor beta;
+  Coefficient<C> alpha;
+  Coefficient<C> beta;
   const C* row_scale;
   int64_t row_scale_stride;
   C* partials;
@@ -33,7 +43,7 @@ struct SumTarget {
         partials(partial_sums),
         partials_stride(width) {}
 
-  [[nodiscard]] EAVES_DEVICE bool wants_product() const { return value_of<C>(alpha) != 0; }
+  [[nodiscard]] EAVES_DEVICE bool wants_product() const { return alpha.read() != 0; }
 
   EAVES_DEVICE void put(int64_t split, int64_t i, C sum) const {
     if (partials != nullptr) {
@@ -42,9 +52,8 @@ struct SumTarget {
     }
     C value = 0;
     if (wants_product())
-      value = value_of<C>(alpha) * (row_scale != nullptr ? row_scale[i * row_scale_stride] * sum : sum);
-    if (const C keep = value_of<C>(beta); keep != 0)
-      value += keep * load_as<C>({out.data, out.type}, i * out_stride);
+      value = alpha.read() * (row_scale != nullptr ? row_scale[i * row_scale_stride] * sum : sum);
+    if (const C keep = beta.read(); keep != 0) value += keep * load_as<C>({out.data, out.type}, i * out_stride);
     store_as(out, i * out_stride, value);
   }
 };
@@ -62,6 +71,9 @@ EAVES_DEVICE void switch_vector(DType type, Body&& body) {
 
 /// The matrix is contiguous along the terms.
 void sum_rows(const MatvecProblem& problem, const Queue& queue);
+
+/// Takes the problem, and returns true, if its rows are short and lie end to end.
+bool try_staged_rows(const MatvecProblem& problem, const MatrixShape& matrix, const Queue& queue);
 
 /// The matrix is contiguous along the outputs.
 void sum_columns(const MatvecProblem& problem, const Queue& queue);

@@ -25,13 +25,13 @@ struct MergeArgs {
   int64_t packs;
   int64_t row_count;
   int64_t parts;
-
   bool listed;
   int64_t depth_stride[2];
   /// The natural logarithm of the base.
   double unit;
   int part_lanes_log2;
-  int pack_lanes;
+  SmallDivisor pack_lanes;
+  int rows_per_block;
   const int64_t* long_table;
   int64_t table[kTableWords];
   Indexer<2> rows;
@@ -139,18 +139,16 @@ __global__ void __launch_bounds__(kThreads, kWidth<T> == 8 ? 2 : 3)
   using C = Compute<T>;
   const int part_lanes = 1 << args.part_lanes_log2;
   const int part_lane = thread_index() & (part_lanes - 1);
-  const int rows_per_block = small_quotient(kThreads >> args.part_lanes_log2, args.pack_lanes);
-  const int local_row = small_quotient(thread_index() >> args.part_lanes_log2, args.pack_lanes);
-  const int pack_lane = (thread_index() >> args.part_lanes_log2) - local_row * args.pack_lanes;
-  const int64_t row = block_index() * rows_per_block + local_row;
-  const bool exists = local_row < rows_per_block && row < args.row_count;
+  const auto [local_row, pack_lane] = args.pack_lanes.divide(thread_index() >> args.part_lanes_log2);
+  const int64_t row = block_index() * args.rows_per_block + local_row;
+  const bool exists = local_row < args.rows_per_block && row < args.row_count;
   const auto unit = static_cast<C>(args.unit);
   begin_kernel();
   admit_next_kernel();
 
   Merged<T, N> merged;
 #pragma unroll 1
-  for (int64_t base = 0; base == 0 || base < args.packs; base += args.pack_lanes) {
+  for (int64_t base = 0; base == 0 || base < args.packs; base += args.pack_lanes.value()) {
     const int64_t pack = base + pack_lane;
     merged = {};
 #pragma unroll 1
@@ -225,30 +223,27 @@ void run(const MergeProblem& problem, const Queue& queue) {
   const int pack = kPackBytes / size_of(widest);
   const int lanes = moves_in_packs(problem, pack) ? pack : 1;
 
-  MergeArgs args{problem.out,
-                 problem.out_lse,
-                 problem.out_feature_stride,
-                 problem.features / lanes,
-                 problem.rows.count(),
-                 std::ssize(problem.stacks) * problem.depth,
-                 problem.stacks.size() != 1,
-
-                 {},
-                 problem.base_two ? std::numbers::ln2 : 1.0,
-                 0,
-                 0,
-                 nullptr,
-                 {},
-                 Indexer(problem.rows)};
+  MergeArgs args{};
+  args.out = problem.out;
+  args.out_lse = problem.out_lse;
+  args.out_feature_stride = problem.out_feature_stride;
+  args.packs = problem.features / lanes;
+  args.row_count = problem.rows.count();
+  args.parts = std::ssize(problem.stacks) * problem.depth;
+  args.listed = problem.stacks.size() != 1;
   if (!args.listed) std::ranges::copy(problem.stacks[0].depth_stride, args.depth_stride);
-  args.pack_lanes = static_cast<int>(std::clamp<int64_t>(args.packs, 1, kThreads));
-  const int64_t to_fill =
-      int64_t{2} * kThreads * queue.info().multiprocessors / (args.row_count * args.pack_lanes);
+  args.unit = problem.base_two ? std::numbers::ln2 : 1.0;
+  args.rows = Indexer(problem.rows);
+
+  const int pack_lanes = static_cast<int>(std::clamp<int64_t>(args.packs, 1, kThreads));
+  const int64_t to_fill = int64_t{2} * kThreads * queue.info().multiprocessors / (args.row_count * pack_lanes);
   const int most_lanes =
-      std::min(int{kWarp}, static_cast<int>(std::bit_floor(static_cast<unsigned>(kThreads / args.pack_lanes))));
+      std::min(int{kWarp}, static_cast<int>(std::bit_floor(static_cast<unsigned>(kThreads / pack_lanes))));
   const int part_lanes =
       power_of_two(std::min(to_fill, ceil_div<int64_t>(args.parts, kUnroll<false>)), 1, most_lanes);
   args.part_lanes_log2 = log2_of(part_lanes);
+  args.pack_lanes = SmallDivisor(pack_lanes);
+  args.rows_per_block = kThreads / part_lanes / pack_lanes;
 
   const std::vector<int64_t> table = table_of(problem);
   const Scratch long_table(queue, table.size() > kTableWords ? table.size() * sizeof(int64_t) : 0);
@@ -266,8 +261,8 @@ void run(const MergeProblem& problem, const Queue& queue) {
     return args.listed ? merge_parts<T, kLanes<T>, false> : merge_parts<T, kLanes<T>, true>;
   });
   const auto in_elements = widest == DType::f64 ? merge_parts<double, 1, false> : merge_parts<float, 1, false>;
-  launch(lanes > 1 ? in_packs : in_elements,
-         {ceil_div<int64_t>(args.row_count, kThreads / part_lanes / args.pack_lanes), kThreads}, queue, args);
+  launch(lanes > 1 ? in_packs : in_elements, {ceil_div<int64_t>(args.row_count, args.rows_per_block), kThreads},
+         queue, args);
 }
 
 }  // namespace eaves::cuda

@@ -6,25 +6,6 @@
 
 namespace eaves::cuda {
 
-/// Divides within a tile, where the number times the divisor stays under 2^31.
-class SmallDivisor {
- public:
-  SmallDivisor() = default;
-  explicit SmallDivisor(int64_t value)
-      : value_(static_cast<int>(value)),
-        multiplier_(static_cast<uint32_t>(ceil_div(int64_t{1} << 31, std::max<int64_t>(1, value)))) {}
-
-  [[nodiscard]] constexpr int value() const { return value_; }
-  [[nodiscard]] EAVES_DEVICE std::array<int, 2> divide(int number) const {
-    const auto quotient = static_cast<int>(__umulhi(multiplier_, 2 * number));
-    return {quotient, number - quotient * value_};
-  }
-
- private:
-  int value_;
-  uint32_t multiplier_;
-};
-
 /// A tile's rows in global memory, in packs from the first.
 struct TileStrides {
   int batch;
@@ -44,7 +25,8 @@ struct TiledArray {
   SmallDivisor tokens;
   SmallDivisor heads;
   SmallDivisor packs;
-  SmallDivisor couples;
+  int couples;
+  SmallDivisor by_couples;
   TileStrides in_strides;
   TileStrides out_strides;
 };
@@ -129,7 +111,7 @@ __global__ void __launch_bounds__(kRopeThreads)
       first_token * array.in_strides.token + first_head * array.in_strides.head);
   auto* places = reinterpret_cast<int64_t*>(dynamic_shared());
   auto* staged = reinterpret_cast<T*>(dynamic_shared() + kTilePlacesBytes);
-  const int couples = filled.tokens * tile.couples.value();
+  const int couples = filled.tokens * tile.couples;
   const bool quantised = array.out.type != dtype_of<T>;
   begin_kernel();
 
@@ -142,7 +124,7 @@ __global__ void __launch_bounds__(kRopeThreads)
 #pragma unroll
   for (int i = 0; i < kCouplesPerThread; ++i) {
     if (i * kRopeThreads + thread_index() >= couples) break;
-    const auto [token, couple] = tile.couples.divide(i * kRopeThreads + thread_index());
+    const auto [token, couple] = tile.by_couples.divide(i * kRopeThreads + thread_index());
     fetched[i] = args.angles.template fetch<T, 2>(
         args.angles.template locate<2>(first_batch, first_token + token, 2 * couple));
   }
@@ -157,10 +139,10 @@ __global__ void __launch_bounds__(kRopeThreads)
 #pragma unroll 1
   for (int item = thread_index(); item < couples; item += kRopeThreads, fetched[0] = fetched[1]) {
     const auto angles = args.angles.template resolve<T, 2>(fetched[0]);
-    const auto [token, couple] = tile.couples.divide(item);
+    const auto [token, couple] = tile.by_couples.divide(item);
     const bool interleaved = args.tokens.interleaved;
     T* low = staged + token * tile.packs.value() * N + couple * (interleaved ? 4 : 2);
-    T* high = low + (interleaved ? 2 : 2 * tile.couples.value());
+    T* high = low + (interleaved ? 2 : 2 * tile.couples);
     const int rows = filled.batches * tile.heads.value();
     const int step = tile.tokens.value() * tile.packs.value() * N;
     const auto round = [](const Values<C, 2>& values) { return narrow<T>(values); };
@@ -196,7 +178,7 @@ __global__ void __launch_bounds__(kRopeThreads)
   };
   if (!quantised)
     return write_as(std::type_identity<T>{}, [](const Pack<T>& pack, int /*index*/) { return pack; });
-  const int rotated = 4 * tile.couples.value();
+  const int rotated = 4 * tile.couples;
   switch_fp8(array.out.type, [&]<class Fp8>(std::type_identity<Fp8> type) {
     write_as(type, [&](const Pack<T>& pack, int index) {
       auto values = widen(pack);
@@ -252,7 +234,8 @@ bool try_rope_tiles(std::span<const HeadArray> arrays, const Tokens& tokens, con
                      .tokens = SmallDivisor(tile->tokens),
                      .heads = SmallDivisor(tile->heads),
                      .packs = SmallDivisor(row_bytes / kPackBytes),
-                     .couples = SmallDivisor(array.pairs / 2),
+                     .couples = static_cast<int>(array.pairs / 2),
+                     .by_couples = SmallDivisor(std::max<int64_t>(1, array.pairs / 2)),
                      .in_strides = *in_strides,
                      .out_strides = *out_strides},
                     head_tiles * token_tiles * ceil_div(tokens.batches, tile->batches));

@@ -1,5 +1,7 @@
 // The softmaxes and their split form: the choice of kernel, and rows too long for any to hold.
 
+#include "core/axes.h"
+#include "cuda/plan/softmax.h"
 #include "cuda/softmax.cuh"
 #include "cuda/softmax_finalize.h"
 
@@ -8,14 +10,23 @@ namespace {
 
 using Array = SoftmaxTask::Array;
 
-/// A problem's row axes, with its arrays in the given places and the others absent.
+/// Takes a problem's row axes, with its arrays in the given places and the others absent.
 template <int Arrays>
-Axes<SoftmaxTask::kArrays> rows_as(const Axes<Arrays>& rows, const Array (&places)[Arrays]) {
-  Axes<SoftmaxTask::kArrays> all{rows.rank, {}, {}};
-  std::copy_n(rows.size, rows.rank, all.size);
-  for (int array = 0; array < Arrays; ++array)
-    std::copy_n(rows.stride[array], rows.rank, all.stride[places[array]]);
-  return all;
+void set_rows(SoftmaxJob& job, const Axes<Arrays>& rows, const Array (&places)[Arrays]) {
+  job.rows.rank = 0;
+  for (int i = 0; i < rows.rank; ++i) {
+    PerArray<SoftmaxTask::kArrays> strides{};
+    for (int array = 0; array < Arrays; ++array) strides[places[array]] = rows.stride[array][i];
+    push_axis(job.rows, rows.size[i], strides);
+  }
+}
+
+void lay_statistics_end_to_end(Axes<SoftmaxTask::kArrays>& rows) {
+  int64_t stride = 1;
+  for (int i = rows.rank - 1; i >= 0; --i) {
+    rows.stride[Array::kPeak][i] = rows.stride[Array::kTotal][i] = stride;
+    stride *= rows.size[i];
+  }
 }
 
 bool try_kernels(const SoftmaxJob& job, const Queue& queue) {
@@ -29,7 +40,9 @@ void reduce_slices(SoftmaxJob job, const SoftmaxJob& outputs, const Queue& queue
   const int64_t rows = job.rows.count();
   const FinalForm form = job.stage == Stage::partials ? FinalForm::total : FinalForm::inverse;
   job.stage = Stage::partials;
-  job.tile = split_columns(job, queue.info());
+  const int64_t longest = split_columns(job, queue.info());
+  const int64_t even = ceil_div(job.columns, ceil_div(job.columns, longest));
+  job.tile = std::min(longest, round_up<int64_t>(even, kPackBytes));
   const int64_t slices = ceil_div(job.columns, job.tile);
   const int64_t bytes = slices * rows * size_of(job.compute);
   const Scratch partials(queue, 2 * bytes);
@@ -37,16 +50,15 @@ void reduce_slices(SoftmaxJob job, const SoftmaxJob& outputs, const Queue& queue
   job.total = {partials.as<std::byte>() + bytes, job.compute};
   job.peak_stride = job.total_stride = rows;
 
+  lay_statistics_end_to_end(job.rows);
+
+  using Final = SoftmaxFinalizeProblem;
   Axes<4> final_rows{job.rows.rank, {}, {}};
-  int64_t stride = 1;
-  for (int i = job.rows.rank - 1; i >= 0; --i) {
-    final_rows.size[i] = job.rows.size[i];
-    final_rows.stride[SoftmaxFinalizeProblem::kPeak][i] = job.rows.stride[Array::kPeak][i] = stride;
-    final_rows.stride[SoftmaxFinalizeProblem::kTotal][i] = job.rows.stride[Array::kTotal][i] = stride;
-    final_rows.stride[SoftmaxFinalizeProblem::kOutPeak][i] = outputs.rows.stride[Array::kPeak][i];
-    final_rows.stride[SoftmaxFinalizeProblem::kOutInverse][i] = outputs.rows.stride[Array::kTotal][i];
-    stride *= job.rows.size[i];
-  }
+  std::copy_n(job.rows.size, job.rows.rank, final_rows.size);
+  std::copy_n(job.rows.stride[Array::kPeak], job.rows.rank, final_rows.stride[Final::kPeak]);
+  std::copy_n(job.rows.stride[Array::kTotal], job.rows.rank, final_rows.stride[Final::kTotal]);
+  std::copy_n(outputs.rows.stride[Array::kPeak], job.rows.rank, final_rows.stride[Final::kOutPeak]);
+  std::copy_n(outputs.rows.stride[Array::kTotal], job.rows.rank, final_rows.stride[Final::kOutInverse]);
   try_kernels(job, queue);
   finalize({{job.peak.data, job.compute},
             {job.total.data, job.compute},
@@ -67,18 +79,15 @@ void run_split(const SoftmaxJob& job, const Queue& queue) {
   apply.stage = Stage::apply;
   apply.peak = {statistics.as<std::byte>(), job.compute};
   apply.total = {statistics.as<std::byte>() + bytes, job.compute};
-  int64_t stride = 1;
-  for (int i = job.rows.rank - 1; i >= 0; --i) {
-    apply.rows.stride[Array::kPeak][i] = apply.rows.stride[Array::kTotal][i] = stride;
-    stride *= job.rows.size[i];
-  }
+  lay_statistics_end_to_end(apply.rows);
   reduce_slices(job, apply, queue);
   if (job.form == SoftmaxForm::logsumexp) apply.columns = 0;
   try_kernels(apply, queue);
 }
 
 SoftmaxJob job_for(Stage stage, const Input& x, int64_t columns, int64_t x_stride, double scale) {
-  SoftmaxJob job{};
+  SoftmaxJob job;  // its axes are left unset, since clearing them shows in the cost of a call
+  static_cast<SoftmaxTask&>(job) = {};
   job.stage = stage;
   job.x = x;
   job.columns = columns;
@@ -96,8 +105,11 @@ void run(const SoftmaxProblem& problem, const Queue& queue) {
   job.out_stride = problem.out_column_stride;
   job.scoring = problem.scoring;
   job.compute = compute_type(problem.x.type, problem.out.type);
-  job.rows = rows_as(problem.rows, {Array::kOut, Array::kX, Array::kMask, Array::kLengths, Array::kCausalRow});
-  if (!try_kernels(job, queue)) run_split(job, queue);
+  set_rows(job, problem.rows, {Array::kOut, Array::kX, Array::kMask, Array::kLengths, Array::kCausalRow});
+  // logsumexp reads once either way, and slices need not wait for each other as the blocks of a cluster do.
+  const bool sliced = job.form == SoftmaxForm::logsumexp &&
+                      is_better_sliced(job.rows.count(), job.columns, size_of(job.x.type), queue.info());
+  if (sliced || !try_kernels(job, queue)) run_split(job, queue);
 }
 
 void run(const SoftmaxPartialsProblem& problem, const Queue& queue) {
@@ -108,14 +120,14 @@ void run(const SoftmaxPartialsProblem& problem, const Queue& queue) {
   job.total = {problem.total, job.compute};
   job.peak_stride = problem.peak_tile_stride;
   job.total_stride = problem.total_tile_stride;
-  job.rows = rows_as(problem.rows, {Array::kX, Array::kPeak, Array::kTotal});
+  set_rows(job, problem.rows, {Array::kX, Array::kPeak, Array::kTotal});
   if (try_kernels(job, queue)) return;
 
   // Tiles too long to hold become rows of their own: first the whole ones, then the shorter last one.
   const int64_t whole_tiles = problem.columns / problem.tile;
   SoftmaxJob tiles = job;
-  const int axis = tiles.rows.rank++;
-  tiles.rows.size[axis] = whole_tiles;
+  const int axis = tiles.rows.rank;
+  push_axis(tiles.rows, whole_tiles, {});
   tiles.rows.stride[Array::kX][axis] = job.tile * job.x_stride;
   tiles.rows.stride[Array::kPeak][axis] = job.peak_stride;
   tiles.rows.stride[Array::kTotal][axis] = job.total_stride;
@@ -139,7 +151,7 @@ void run(const SoftmaxApplyProblem& problem, const Queue& queue) {
   job.peak = {const_cast<void*>(problem.peak.data), problem.peak.type};
   job.total = {const_cast<void*>(problem.inverse.data), problem.inverse.type};
   job.compute = compute_type(problem.x.type, problem.out.type, problem.peak.type, problem.inverse.type);
-  job.rows = rows_as(problem.rows, {Array::kOut, Array::kX, Array::kPeak, Array::kTotal});
+  set_rows(job, problem.rows, {Array::kOut, Array::kX, Array::kPeak, Array::kTotal});
   try_kernels(job, queue);
 }
 

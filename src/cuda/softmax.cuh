@@ -4,6 +4,7 @@
 // read and write it.
 
 #include "cuda/device/lookahead.cuh"
+#include "cuda/device/mask.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/plan/row_group.h"
 #include "problem/softmax.h"
@@ -59,19 +60,21 @@ struct SoftmaxJob : SoftmaxTask {
   }
 };
 
-struct SoftmaxArgs : SoftmaxTask {
+template <int MaxAxes>
+struct BasicSoftmaxArgs : SoftmaxTask {
   int64_t row_count;
   int slice;
   Divisor slices;
   Extent x_extent;
   RowPlan group;
   Teams teams;
-  int rows_per_block;
+  int rows_per_block = 0;
+  int run = 0;
   int64_t rows_ahead;
   int64_t slices_ahead;
-  Indexer<kArrays> rows;
+  Indexer<kArrays, MaxAxes> rows;
 
-  SoftmaxArgs(const SoftmaxJob& job, int64_t slice_columns)
+  BasicSoftmaxArgs(const SoftmaxJob& job, int64_t slice_columns)
       : SoftmaxTask(job),
         row_count(job.rows.count()),
         slice(static_cast<int>(slice_columns)),
@@ -79,81 +82,69 @@ struct SoftmaxArgs : SoftmaxTask {
         x_extent(extent_of(job.x.data, size_of(job.x.type), job.rows, kX, job.columns)),
         group{},
         teams{},
-        rows_per_block(0),
+
         rows_ahead(lookahead(job.columns * size_of(job.x.type))),
         slices_ahead(rows_ahead > 1 ? 0 : lookahead(slice_columns * size_of(job.x.type))),
         rows(job.rows) {}
 };
 
+using SoftmaxArgs = BasicSoftmaxArgs<kMaxAxes>;
+
+/// The plain kernels for contiguous rows take one row axis, which makes them shorter and quicker to launch.
+template <Mode M>
+using RowArgsFor = BasicSoftmaxArgs<M == Mode::plain ? 1 : kMaxAxes>;
+
 /// A thread's slice. Threads past the last row get an empty one, so that they can join reductions.
 struct Slice {
   int64_t row;
-  int64_t index;
+  int index;
   bool exists;
   int count;
 
   Slice() = default;
-  EAVES_DEVICE Slice(const SoftmaxArgs& args, int64_t row_number, int64_t slice_index)
+  EAVES_DEVICE Slice(const auto& args, int64_t row_number, int64_t slice_index)
       : row(row_number < args.row_count ? row_number : 0),
-        index(slice_index),
+        index(static_cast<int>(slice_index)),
         exists(row_number < args.row_count),
-        count(exists ? at_most(args.columns - index * args.slice, args.slice) : 0) {}
+        count(exists ? at_most(args.columns - first_column(args), args.slice) : 0) {}
+
+  [[nodiscard]] EAVES_DEVICE int64_t first_column(const auto& args) const {
+    return int64_t{index} * args.slice;
+  }
 
   /// The offset of the first column.
-  [[nodiscard]] EAVES_DEVICE int64_t offset(const SoftmaxArgs& args, int array, int64_t stride = 1) const {
-    return args.rows.offset(row, array) + index * args.slice * stride;
+  [[nodiscard]] EAVES_DEVICE int64_t offset(const auto& args, int array, int64_t stride = 1) const {
+    return args.rows.offset(row, array) + first_column(args) * stride;
   }
 
   /// For contiguous rows.
   template <class T>
-  EAVES_DEVICE void prefetch_later(const SoftmaxArgs& args) const {
+  EAVES_DEVICE void prefetch_later(const auto& args) const {
     const Slice later(args, row + (args.slices_ahead == 0 ? args.rows_ahead : 0), index + args.slices_ahead);
     prefetch_span(static_cast<const T*>(args.x.data) + later.offset(args, SoftmaxTask::kX), later.count);
   }
 
   /// The leading columns that `causal` and `lengths` leave visible.
-  [[nodiscard]] EAVES_DEVICE int visible(const SoftmaxArgs& args) const {
+  [[nodiscard]] EAVES_DEVICE int visible(const auto& args) const {
     const Scoring& scoring = args.scoring;
     int seen = count;
     if (scoring.causal) {
       seen = at_most(
-          args.rows.offset(row, SoftmaxTask::kCausalRow) + scoring.causal_offset - index * args.slice, seen);
+          args.rows.offset(row, SoftmaxTask::kCausalRow) + scoring.causal_offset - first_column(args), seen);
     }
     if (scoring.lengths.data != nullptr) {
       const int64_t length = load_index(scoring.lengths, args.rows.offset(row, SoftmaxTask::kLengths));
-      seen = at_most(std::max<int64_t>(0, length) - index * args.slice, seen);
+      seen = at_most(std::max<int64_t>(0, length) - first_column(args), seen);
     }
     return seen;
   }
 };
 
-/// Calls body(std::type_identity<M>{}) for the type of a mask, with Raw<1> for bool.
-template <class T, class C = Compute<T>, class Body>
-EAVES_DEVICE void switch_mask(DType type, Body&& body) {
-  if (type == DType::boolean) return body(std::type_identity<Raw<1>>{});
-  if constexpr (std::is_same_v<C, double>) {
-    switch_float<C, false>(type, body);  // f64 may be the result's type alone
-  } else if (kWidth<T> == 4 || type == dtype_of<T>) {
-    body(std::type_identity<T>{});
-  } else {
-    body(std::type_identity<float>{});
-  }
-}
-
-template <class M, int N, class C>
-EAVES_DEVICE C masked(C score, const Pack<M, N>& mask, int lane) {
-  if constexpr (std::is_same_v<M, Raw<1>>) {
-    return (mask.word[lane / 4] & 0xFFU << lane % 4 * 8) != 0 ? score : -kInfinity<C>;
-  } else {
-    const C bias = widen(mask)[lane];
-    return bias == -kInfinity<C> ? bias : score + bias;
-  }
-}
-
-/// Visits the first `used` of K registers, skipping the rest four at a time.
-template <int K, class Visit>
+/// Visits the first `used` of K registers, skipping the rest a chunk at a time.
+template <int K, int Chunk = 4, class Visit>
 EAVES_DEVICE void for_used(int used, Visit visit) {
-  constexpr int kChunk = K < 4 ? K : 4;
+  constexpr int kChunk = K < Chunk ? K : Chunk;
+  static_assert(K % kChunk == 0);
 #pragma unroll
   for (int chunk = 0; chunk < K; chunk += kChunk) {
     if (chunk >= used) break;
@@ -162,13 +153,21 @@ EAVES_DEVICE void for_used(int used, Visit visit) {
   }
 }
 
+template <int N, class C, std::size_t K>
+EAVES_DEVICE Values<C, N> part_of(const std::array<C, K>& scores, int part) {
+  Values<C, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = scores[part * N + i];
+  return values;
+}
+
 template <class C>
 EAVES_DEVICE C load_statistic(const Output& array, int64_t offset) {
   return load_as<C>({array.data, array.type}, offset);
 }
 
 template <class C>
-EAVES_DEVICE void write_statistics(const SoftmaxArgs& args, const Slice& slice, const Partial<C>& partial) {
+EAVES_DEVICE void write_statistics(const auto& args, const Slice& slice, const Partial<C>& partial) {
   if (args.stage == Stage::partials) {
     static_cast<C*>(
         args.peak.data)[args.rows.offset(slice.row, SoftmaxTask::kPeak) + slice.index * args.peak_stride] =
@@ -185,7 +184,7 @@ EAVES_DEVICE void write_statistics(const SoftmaxArgs& args, const Slice& slice, 
 /// Turns scores into results, and tells whether there are any to write. reduce(value, op) joins the
 /// threads that share one peak, and combine(partial) joins such sets into the row.
 template <Mode M = Mode::general, class C, std::size_t K, class Reduce, class Combine>
-EAVES_DEVICE bool normalize(const SoftmaxArgs& args, const Slice& slice, bool leader, std::array<C, K>& scores,
+EAVES_DEVICE bool normalize(const auto& args, const Slice& slice, bool leader, std::array<C, K>& scores,
                             int used, Reduce reduce, Combine combine) {
   const bool logarithm = M == Mode::statistics || args.form == SoftmaxForm::log_softmax;
   const bool given = M == Mode::general && args.stage == Stage::apply;

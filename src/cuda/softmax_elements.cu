@@ -1,10 +1,8 @@
-// Softmax an element at a time: from shared memory for short or odd rows, and from global memory for
-// other axes, strides and mixed types.
+// Softmax an element at a time, for any axis, stride and mix of types.
 
 #include <functional>
 
-#include "cuda/device/stage.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/softmax_scores.cuh"
 
 namespace eaves::cuda {
 namespace {
@@ -13,44 +11,9 @@ constexpr int kMaxThreads = 1024;
 constexpr int kElementThreads = 256;  // H100
 /// A leaner kernel for short axes, so that more of its threads are resident.
 constexpr int kFewHeld = 8;
-constexpr int kStagedThreads = 128;
-constexpr int kStagedRowsBytes = 16384;  // H100
-
-/// A thread's columns are member, member + step, and so on.
-struct Comb {
-  int member;
-  int step;
-
-  /// How many of them lie below `count`; step is a power of two.
-  [[nodiscard]] EAVES_DEVICE int below(int count) const {
-    return (count - member + step - 1) >> __popc(step - 1);
-  }
-};
-
-template <class C, int K, class T, class Stride>
-EAVES_DEVICE void read_scores(const SoftmaxArgs& args, const T* x, Stride jump, int seen, int used,
-                              Values<C, K>& scores) {
-  Pack<T, 1> raw[K];
-  for_used<K>(used, [&](int k) { raw[k] = k < seen ? load<T, 1>(x + k * jump) : Pack<T, 1>{}; });
-  const auto scale = static_cast<C>(args.scoring.scale);
-  for_used<K>(
-      used, [&](int k) { scores[k] = k < seen ? rounded_product(widen<C>(raw[k])[0], scale) : -kInfinity<C>; });
-}
-
-template <class T, class C, int K>
-EAVES_DEVICE void apply_mask(const SoftmaxArgs& args, const Slice& slice, const Comb& comb, int seen,
-                             Values<C, K>& scores) {
-  if (args.scoring.mask.data == nullptr) return;
-  switch_mask<T, C>(args.scoring.mask.type, [&]<class M>(std::type_identity<M>) {
-    const int64_t stride = args.scoring.mask_column_stride;
-    const M* mask = static_cast<const M*>(args.scoring.mask.data) +
-                    slice.offset(args, SoftmaxTask::kMask, stride) + comb.member * stride;
-    for_used<K>(seen, [&](int k) {
-      scores[k] = masked(scores[k], k < seen ? load<M, 1>(mask) : Pack<M, 1>{}, 0);
-      mask += comb.step * stride;
-    });
-  });
-}
+/// In f64 the strides and the choice of types leave room for fewer scores.
+template <class C>
+constexpr int kManyHeld = kWidth<C> == 8 ? 12 : kHeld<C>;
 
 /// In f64, x's type is known only at run time.
 template <class T, int K>
@@ -66,7 +29,7 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_elements(const __grid_con
   Values<C, K> scores;
   const auto read = [&]<class X>(std::type_identity<X>) {
     const X* x = static_cast<const X*>(args.x.data) + slice.offset(args, SoftmaxTask::kX, args.x_stride);
-    read_scores<C, K>(args, x + comb.member * args.x_stride, comb.step * args.x_stride, seen, K, scores);
+    read_scores<1>(args, x + comb.member * args.x_stride, comb.step * args.x_stride, seen, K, scores);
   };
   if constexpr (std::is_same_v<T, double>) {
     switch_float<C, false>(args.x.type, read);
@@ -90,46 +53,9 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_elements(const __grid_con
   });
 }
 
-/// A thread takes a run of neighbouring columns, so that its addresses differ by constants.
-template <class T, Mode M>
-__global__ void __launch_bounds__(kStagedThreads, M == Mode::plain ? 7 : 5)
-    softmax_staged(const __grid_constant__ SoftmaxArgs args) {
-  using C = Compute<T>;
-  constexpr int K = kHeld<C>;
-  const int64_t first_row = block_index() * args.rows_per_block;
-  const int rows = at_most(args.row_count - first_row, args.rows_per_block);
-  const int run = Comb{0, args.teams.size()}.below(args.slice);
-  const Comb comb{args.teams.member() * run, 1};
-  const T* x = static_cast<const T*>(args.x.data) + first_row * args.slice;
-  begin_kernel();
-  T* staged = stage(dynamic_shared(), x, rows * args.slice);
-  if (thread_index() == 0) {
-    prefetch_span(x + args.rows_ahead * args.slice,
-                  at_most(args.row_count - first_row - args.rows_ahead, rows) * args.slice);
-  }
-  admit_next_kernel();
-  finish_staging();
-
-  const auto reduce = [&](C value, auto op) { return reduce_lanes(value, op, args.teams.size()); };
-#pragma unroll 1
-  for (int base = 0; base < rows; base += args.teams.count()) {
-    const Slice slice(args, first_row + base + args.teams.team(), 0);
-    T* row = staged + (base + args.teams.team()) * args.slice + comb.member;
-    const int held = std::min(run, slice.count - comb.member);
-    const int seen = M == Mode::plain ? held : std::min(run, slice.visible(args) - comb.member);
-    Values<C, K> scores;
-    read_scores<C, K>(args, row, 1, seen, run, scores);
-    if constexpr (M != Mode::plain) apply_mask<T, C, K>(args, slice, comb, seen, scores);
-    if (!normalize<M>(args, slice, comb.member == 0, scores, run, reduce, std::identity{})) continue;
-    for_used<K>(run, [&](int k) {
-      if (k < held) store_value(row + k, scores[k]);
-    });
-  }
-  if (args.writes_rows())
-    unstage(static_cast<T*>(args.out.data) + first_row * args.slice, staged, rows * args.slice);
+int held_by_thread(const SoftmaxJob& job) {
+  return job.compute == DType::f64 ? kManyHeld<double> : kManyHeld<float>;
 }
-
-int held_by_thread(const SoftmaxJob& job) { return job.compute == DType::f64 ? kHeld<double> : kHeld<float>; }
 
 /// How many rows a warp must take side by side for its accesses to be adjacent; 1 if a row's own are.
 int rows_abreast(const SoftmaxJob& job) {
@@ -139,36 +65,6 @@ int rows_abreast(const SoftmaxJob& job) {
 }
 
 }  // namespace
-
-bool try_staged(const SoftmaxJob& job, const Queue& queue) {
-  const auto is_flat = [&](int array, int64_t stride) {
-    const Axes<1> rows = axes_of(job.rows, array);
-    return stride == 1 && rows.rank == 1 && rows.inner_stride(0) == job.columns;
-  };
-  const int held = held_by_thread(job);
-  if (job.columns == 0 || job.columns > kWarp * held || compute_type(job.x.type) != job.compute) return false;
-  if (!is_flat(SoftmaxTask::kX, job.x_stride) || (job.stage == Stage::partials && job.tile < job.columns))
-    return false;
-  if (job.writes_rows() && (!is_flat(SoftmaxTask::kOut, job.out_stride) || job.out.type != job.x.type ||
-                            misalignment(job.out.data) != misalignment(job.x.data))) {
-    return false;
-  }
-  SoftmaxArgs args(job, job.columns);
-  const int team = power_of_two(ceil_div<int64_t>(job.columns, held), 1, kWarp);
-  const int batch = kStagedThreads / team;
-  const int row_bytes = args.slice * size_of(job.x.type);
-  const int64_t spread = ceil_div<int64_t>(args.row_count, 4 * batch * queue.info().multiprocessors);
-  args.teams = Teams::of(kStagedThreads, team, true);
-  args.rows_per_block =
-      batch * static_cast<int>(std::min<int64_t>(spread, ceil_div<int>(kStagedRowsBytes, batch * row_bytes)));
-  with_float(job.x.type, [&]<class T>(std::type_identity<T>) {
-    launch(job.mode() == Mode::plain ? softmax_staged<T, Mode::plain> : softmax_staged<T, Mode::general>,
-           {ceil_div<int64_t>(args.row_count, args.rows_per_block), kStagedThreads,
-            staged_bytes(args.rows_per_block * row_bytes)},
-           queue, args);
-  });
-  return true;
-}
 
 int64_t split_columns(const SoftmaxJob& job, const DeviceInfo& device) {
   const int abreast = rows_abreast(job);
@@ -194,7 +90,7 @@ bool try_elements(const SoftmaxJob& job, const Queue& queue) {
   args.rows_ahead *= 2;  // this kernel is slower to use what it asks for (H100)
   const Grid grid{ceil_div<int64_t>(args.row_count, threads / team) * args.slices.value(), threads};
   with_float(job.compute == DType::f64 ? DType::f64 : job.x.type, [&]<class T>(std::type_identity<T>) {
-    launch(few ? softmax_elements<T, kFewHeld> : softmax_elements<T, kHeld<Compute<T>>>, grid, queue, args);
+    launch(few ? softmax_elements<T, kFewHeld> : softmax_elements<T, kManyHeld<Compute<T>>>, grid, queue, args);
   });
   return true;
 }

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMaxThreads = 1024;
-constexpr int kUnroll = 8;
+/// The tiles that a thread has in flight.
+template <class C>
+constexpr int kUnroll = 32 / kWidth<C>;
 /// The tiles that a thread should get, where rows are plentiful, before another joins it.
 constexpr int kTilesPerThread = 64;  // H100
 constexpr int kGroupedBlocks = 16;   // H100
@@ -21,12 +23,12 @@ struct Column {
   int64_t stride;
 
   template <class C>
-  EAVES_DEVICE Values<C, kUnroll> read(int64_t tile, int step, int count, C padding) const {
-    Values<C, kUnroll> values;
+  EAVES_DEVICE Values<C, kUnroll<C>> read(int64_t tile, int step, int count, C padding) const {
+    Values<C, kUnroll<C>> values;
     switch_float<C, false>(array.type, [&]<class T>(std::type_identity<T>) {
       const T* source = static_cast<const T*>(array.data) + offset + tile * stride;
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u)
+      for (int u = 0; u < kUnroll<C>; ++u)
         values[u] = u * step < count ? load_value(source + u * step * stride) : padding;
     });
     return values;
@@ -38,15 +40,15 @@ EAVES_DEVICE Partial<C> join_tiles(const Column& peak, const Column& total, int6
                                    C* shared) {
   Partial<C> own{-kInfinity<C>, 0};
 #pragma unroll 1
-  for (int64_t tile = teams.member(); tile < tiles; tile += kUnroll * teams.size()) {
-    const int count = at_most(tiles - tile, kUnroll * teams.size());
+  for (int64_t tile = teams.member(); tile < tiles; tile += kUnroll<C> * teams.size()) {
+    const int count = at_most(tiles - tile, kUnroll<C> * teams.size());
     const auto peaks = peak.read<C>(tile, teams.size(), count, -kInfinity<C>);
     const auto totals = total.read<C>(tile, teams.size(), count, 0);
     Partial<C> next{own.peak, 0};
 #pragma unroll
     for (const C value : peaks) next.peak = max_or_nan(next.peak, value);
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) next.total += Partial<C>{peaks[u], totals[u]}.total_under(next.peak);
+    for (int u = 0; u < kUnroll<C>; ++u) next.total += Partial<C>{peaks[u], totals[u]}.total_under(next.peak);
     own = {next.peak, own.total_under(next.peak) + next.total};
   }
   const C highest = teams.reduce(own.peak, Max{}, shared);
@@ -148,8 +150,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 4 : 2)
   begin_kernel();
   int64_t unit = block_index();
 #pragma unroll 1
-  for (int64_t first = 0; first < args.groups; first += kThreads) {
-    const Group own = Group::read(args, first + thread_index());
+  for (int batch = 0; int64_t{batch} * kThreads < args.groups; ++batch) {
+    const Group own = Group::read(args, int64_t{batch} * kThreads + thread_index());
     const int64_t end = running_sum(own.units());
     groups[thread_index()] = own;
     ends[thread_index()] = end;
@@ -168,9 +170,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 4 : 2)
       };
       const Column peak = column(args.peak, group.peak_offset);
       const Column total = column(args.total, group.total_offset);
+      const bool writes = row < group.rows && group.teams.member() == 0;
       const Partial<C> joined =
           join_tiles(peak, total, row < group.rows ? group.tiles : 0, group.teams, shared);
-      if (row >= group.rows || group.teams.member() != 0) continue;
+      if (!writes) continue;
       store_as(args.peak.array, peak.offset, joined.peak);
       store_as(args.total.array, total.offset, joined.inverse());
     }
@@ -185,11 +188,11 @@ void finalize(const SoftmaxFinalizeProblem& problem, FinalForm form, const Queue
   const int64_t rows = problem.rows.count();
   const int64_t to_fill = int64_t{kMaxThreads} * device.multiprocessors / rows;
   const int64_t wanted = std::max(problem.tiles / kTilesPerThread,
-                                  std::min(to_fill, ceil_div<int64_t>(problem.tiles, kUnroll / 2)));
+                                  std::min(to_fill, ceil_div<int64_t>(problem.tiles, kUnroll<float> / 2)));
   const bool along_tiles =
       std::abs(problem.peak_tile_stride) < std::abs(problem.rows.inner_stride(SoftmaxFinalizeProblem::kPeak));
   const int abreast = along_tiles ? 1 : power_of_two(rows, 1, to_fill > kWarp ? 8 : kWarp);
-  const int team = power_of_two(along_tiles ? ceil_div<int64_t>(problem.tiles, kUnroll) : wanted, 1,
+  const int team = power_of_two(along_tiles ? ceil_div<int64_t>(problem.tiles, kUnroll<float>) : wanted, 1,
                                 device.max_threads / abreast);
   const int threads = std::max(team * abreast, std::min(device.max_threads, int{kThreads}));
   launch(problem.peak.type == DType::f64 ? finalize_rows<double> : finalize_rows<float>,

@@ -1,6 +1,7 @@
 // Softmax over contiguous rows, in aligned packs.
 
 #include "cuda/device/row_group.cuh"
+#include "cuda/plan/softmax.h"
 #include "cuda/softmax.cuh"
 
 namespace eaves::cuda {
@@ -9,9 +10,15 @@ namespace {
 /// Where a row takes one pack of each thread, a thread takes so many rows, to have enough in flight.
 constexpr int kShortRows = 4;
 
+/// The packs that a thread holds of a longer row. With masks, f64 has no room for the last two.
+template <class T>
+constexpr int held_packs(Mode mode) {
+  return kHeld<Compute<T>> / kLanes<T> - (kWidth<T> == 8 && mode == Mode::general ? 2 : 0);
+}
+
 template <bool Plain, class T, int Packs>
-EAVES_DEVICE auto scores_of(const SoftmaxArgs& args, const Slice& slice, const SlicePacks<T>& places,
-                            int visible, Pack<T> (&packs)[Packs]) {
+EAVES_DEVICE auto scores_of(const auto& args, const Slice& slice, const SlicePacks<T>& places, int visible,
+                            Pack<T> (&packs)[Packs]) {
   using C = Compute<T>;
   constexpr int N = kLanes<T>;
   Values<C, Packs * N> scores;
@@ -48,13 +55,13 @@ EAVES_DEVICE auto scores_of(const SoftmaxArgs& args, const Slice& slice, const S
 }
 
 template <class T, int Rows, int Packs, Mode M>
-__global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ SoftmaxArgs args) {
+__global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ RowArgsFor<M> args) {
   using C = Compute<T>;
   constexpr int N = kLanes<T>;
   constexpr bool kPlain = M != Mode::general;
   const RowGroup group(args.group);
   const auto slice_of = [&](int r) {
-    if (args.slices.value() == 1) return Slice(args, group.slice(r, Rows), 0);
+    if ((M == Mode::plain && Rows > 1) || args.slices.value() == 1) return Slice(args, group.slice(r, Rows), 0);
     if (M == Mode::statistics && args.group.threads <= kWarp) {
       // Neighbouring groups take one tile of neighbouring rows, whose statistics are neighbours too.
       const auto [row_block, index] = args.slices.divide(block_index());
@@ -94,14 +101,14 @@ __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ So
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
     const Slice slice = slice_of(r);
+    places[r].forget();
     auto scores = scores_of<kPlain>(args, slice, places[r], visible[r], packs[r]);
     if (!normalize<M>(args, slice, group.member() == 0, scores, Packs * N, reduce, combine)) continue;
+    places[r].forget();
     T* out = static_cast<T*>(args.out.data) + slice.offset(args, SoftmaxTask::kOut);
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
-      Values<C, N> values;
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = scores[p * N + i];
+      const auto values = part_of<N>(scores, p);
       if constexpr (Rows > 1) {
         if (places[r].first < slice.count) store(out + places[r].first, narrow<T>(values));
       } else {
@@ -111,56 +118,57 @@ __global__ void __launch_bounds__(1024) softmax_packs(const __grid_constant__ So
   }
 }
 
+struct PackedRows {
+  RowPlan group;
+  /// Of a row, or of the slice of one that a group takes.
+  int64_t columns;
+  bool is_short;
+};
+
+template <class T, Mode M>
+void launch_packs(const SoftmaxJob& job, const PackedRows& rows, const Queue& queue) {
+  const RowPlan& plan = rows.group;
+  RowArgsFor<M> args(job, plan.cluster > 1 ? plan.slice : rows.columns);
+  args.group = plan;
+  if (plan.cluster > 1) args.slices = Divisor(plan.cluster);
+  Grid grid = plan.grid(args.row_count * args.slices.value() / plan.cluster, rows.is_short ? kShortRows : 1);
+  auto kernel = softmax_packs<T, 1, held_packs<T>(M), M>;
+  if constexpr (M != Mode::statistics) {
+    if (rows.is_short) kernel = softmax_packs<T, kShortRows, 1, M>;
+  } else if (plan.threads <= kWarp) {
+    grid.blocks = plan.grid(args.row_count).blocks * args.slices.value();
+  }
+  launch(kernel, grid, queue, args);
+}
+
 template <class T>
 bool try_packs_of(const SoftmaxJob& job, bool only_if_snug, const Queue& queue) {
   constexpr int N = kLanes<T>;
-  constexpr int kPacks = kHeld<Compute<T>> / N;
-  constexpr int kApplyThreads = 256;
+  const Mode mode = job.mode() == Mode::plain && job.rows.rank > 1 ? Mode::general : job.mode();
   DeviceInfo device = queue.info();
-  int64_t columns = job.columns;
   if (job.stage != Stage::whole) device.max_cluster = 1;
-  if (job.stage == Stage::partials) columns = job.tile;
-  if (job.stage == Stage::apply) {
-    const int64_t most = (std::min(device.max_threads, int{kApplyThreads}) * kPacks - 1) * N;
-    columns = round_up<int64_t>(ceil_div(columns, ceil_div(columns, most + N)), N);
-    if (!starts_aligned(job.x.data, kWidth<T>, job.rows, SoftmaxTask::kX, N)) columns = std::min(columns, most);
-  }
-  const bool aligned = starts_aligned(job.x.data, kWidth<T>, job.rows, SoftmaxTask::kX, N) &&
-                       (columns % N == 0 || columns == job.columns);
-  const bool whole_packs = aligned && job.columns % N == 0;
+  const bool rows_aligned = starts_aligned(job.x.data, kWidth<T>, job.rows, SoftmaxTask::kX, N);
+  RowShape shape{job.rows.count(), job.columns, N, held_packs<T>(mode), rows_aligned};
+  if (job.stage == Stage::partials) shape.columns = job.tile;
+  if (job.stage == Stage::apply) shape.columns = apply_slice(shape, device);
+  shape.aligned = rows_aligned && (shape.columns % N == 0 || shape.columns == job.columns);
+  const bool whole_packs = shape.aligned && job.columns % N == 0;
   if (const Input& mask = job.scoring.mask; mask.data != nullptr) {
     if (!whole_packs || job.scoring.mask_column_stride != 1) return false;
     if (!starts_aligned(mask.data, size_of(mask.type), job.rows, SoftmaxTask::kMask, N)) return false;
   }
 
-  const Mode mode = job.mode();
-  const bool is_short = mode != Mode::statistics && whole_packs && columns <= kWarp * N;
-  const RowShape shape{job.rows.count(), columns, N, is_short ? 1 : kPacks, aligned};
+  const bool is_short = mode != Mode::statistics && whole_packs && shape.columns <= kWarp * N;
+  if (is_short) shape.packs_per_thread = 1;
   const std::optional<RowPlan> plan = plan_rows(shape, device);
+  if ((!plan || (kWidth<T> == 2 && is_crowded(shape, *plan, device))) && try_long(job, queue)) return true;
+  if (!plan || (only_if_snug && !(whole_packs && is_snug(shape, *plan, mode == Mode::plain, device))))
+    return false;
 
-  constexpr int kCrowdedThreads = 512;  // H100
-  const bool crowded =
-      plan && plan->threads * plan->cluster > kCrowdedThreads && shape.rows >= device.multiprocessors;
-  if ((!plan || (crowded && kWidth<T> == 2)) && try_long(job, queue)) return true;
-  if (!plan) return false;
-  const bool snug =
-      whole_packs && 4 * columns >= int64_t{3} * plan->threads * plan->cluster * shape.packs_per_thread * N;
-  if (only_if_snug && !snug) return false;
-
-  SoftmaxArgs args(job, plan->cluster > 1 ? plan->slice : columns);
-  args.group = *plan;
-  if (plan->cluster > 1) args.slices = Divisor(plan->cluster);
-  const int64_t groups = args.row_count * args.slices.value() / plan->cluster;
-  Grid grid = plan->grid(groups, is_short ? kShortRows : 1);
-  auto kernel =
-      is_short ? softmax_packs<T, kShortRows, 1, Mode::general> : softmax_packs<T, 1, kPacks, Mode::general>;
-  if (mode == Mode::plain) {
-    kernel = is_short ? softmax_packs<T, kShortRows, 1, Mode::plain> : softmax_packs<T, 1, kPacks, Mode::plain>;
-  } else if (mode == Mode::statistics) {
-    kernel = softmax_packs<T, 1, kPacks, Mode::statistics>;
-    if (plan->threads <= kWarp) grid.blocks = plan->grid(args.row_count).blocks * args.slices.value();
-  }
-  launch(kernel, grid, queue, args);
+  const auto run = mode == Mode::plain     ? launch_packs<T, Mode::plain>
+                   : mode == Mode::general ? launch_packs<T, Mode::general>
+                                           : launch_packs<T, Mode::statistics>;
+  run(job, {*plan, shape.columns, is_short}, queue);
   return true;
 }
 

@@ -34,9 +34,7 @@
 namespace eaves::cuda {
 
 inline void __syncthreads() { emulator::sync_block(); }
-inline int __syncthreads_or(int vote) { return emulator::sync_block(vote != 0) > 0 ? 1 : 0; }
 inline void __syncwarp(unsigned mask = ~0U) { emulator::exchange(0, mask); }
-inline void __threadfence() {}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = emulator::kLanes) {
@@ -49,32 +47,15 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, static_cast<int>(threadIdx.x) ^ bits);
 }
 
-template <class T>
-T __shfl_up_sync(unsigned mask, T value, int distance, int width = emulator::kLanes) {
-  const int lane = static_cast<int>(threadIdx.x) % width;
-  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane, width);
-}
-
-template <class T>
-T __shfl_down_sync(unsigned mask, T value, int distance, int width = emulator::kLanes) {
-  const int lane = static_cast<int>(threadIdx.x) % width;
-  return __shfl_sync(mask, value, lane + distance < width ? lane + distance : lane, width);
-}
-
-inline unsigned __ballot_sync(unsigned mask, int vote) {
+inline bool __any_sync(unsigned mask, int vote) {
   const auto votes = emulator::exchange(vote, mask);
-  unsigned result = 0;
   for (int lane = 0; lane < emulator::kLanes; ++lane) {
-    if (votes.came(lane) && votes[lane] != 0) result |= 1U << lane;
+    if (votes.came(lane) && votes[lane] != 0) return true;
   }
-  return result;
+  return false;
 }
-inline bool __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
-inline bool __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote == 0 ? 1 : 0) == 0; }
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
-inline int __clz(unsigned bits) { return std::countl_zero(bits); }
-inline int __ffs(unsigned bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((std::uint64_t{high} << 32 | low) >> shift % 32);
@@ -87,13 +68,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return result;
 }
 
-inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned>(std::uint64_t{a} * b >> 32); }
 inline std::uint64_t __umul64hi(std::uint64_t a, std::uint64_t b) {
   return static_cast<std::uint64_t>(__uint128_t{a} * b >> 64);
 }
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
 inline float __double2float_rz(double value) {
   const auto nearest = static_cast<float>(value);
@@ -104,8 +83,7 @@ inline float __fdividef(float a, float b) { return std::abs(b) > 0x1p126F ? a * 
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-inline float rsqrt(float x) { return rsqrtf(x); }
+inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 
 template <class T>

@@ -71,7 +71,11 @@ TEST(Emulator, ReportsADeadlockAndGoesOn) {
     return __any_sync(kAll, 1);
   };
   EXPECT_THROW(orders_that_pass(1, diverge), DeviceError);
-  EXPECT_EQ(orders_that_pass(1, [](unsigned*) { return threadIdx.x % 2 == 0 || __syncthreads_or(1) == 1; }), 2);
+  const auto leave_early = [](unsigned*) {
+    if (threadIdx.x % 2 != 0) __syncthreads();
+    return true;
+  };
+  EXPECT_EQ(orders_that_pass(1, leave_early), 2);
 }
 
 }  // namespace

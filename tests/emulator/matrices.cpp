@@ -1,6 +1,6 @@
 #include "matrices.h"
 
-#include "core/floats.h"
+#include "conversions.h"
 #include "threads.h"
 
 namespace eaves::emulator {

@@ -40,7 +40,6 @@ struct Warp {
 struct Block {
   unsigned index = 0;
   Barrier barrier;
-  int votes[2] = {};
   std::unique_ptr<std::byte, decltype(&std::free)> shared{nullptr, &std::free};
 };
 
@@ -247,14 +246,7 @@ void fail(const char* reason) { scheduler.fail(reason); }
 
 void note_begin_kernel() { scheduler.began = true; }
 
-int sync_block(bool vote) {
-  Block& block = *scheduler.running->block;
-  int& votes = block.votes[block.barrier.round % 2];
-  if (block.barrier.arrived == 0) votes = 0;
-  votes += vote ? 1 : 0;
-  scheduler.arrive_and_wait(block.barrier);
-  return votes;
-}
+void sync_block() { scheduler.arrive_and_wait(scheduler.running->block->barrier); }
 
 const Offer* meet_warp(const void* value, std::size_t bytes, unsigned mask) {
   if (mask != ~0U) fail("only whole warps can shuffle or vote");

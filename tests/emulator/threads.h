@@ -34,8 +34,7 @@ void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel, bool 
 [[noreturn]] void fail(const char* reason);
 
 void note_begin_kernel();
-/// Returns how many of the block's threads voted true.
-int sync_block(bool vote = false);
+void sync_block();
 void arrive_at_cluster();
 void wait_for_cluster();
 

@@ -42,8 +42,8 @@ TEST(Concat, MovesBits) {
 }
 
 TEST(Concat, JoinsShortRowsOfNarrowElements) {
-  for (const DType type : {bytes1, bytes2}) {
-    for (const Shape& widths : {Shape{3, 1}, {32, 5, 3, 6}, {1, 1, 1}, {301, 2, 198}}) {
+  for (const DType type : {bytes1, bytes2, f32}) {
+    for (const Shape& widths : {Shape{3, 1}, {32, 5, 3, 6}, {1, 1, 1}, {301, 2, 198}, {2, 457, 104, 32, 18}}) {
       Case c;
       const int64_t columns = std::reduce(widths.begin(), widths.end());
       const int64_t rows = target().traits.max_elements / 4 / columns | 1;

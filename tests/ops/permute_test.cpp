@@ -39,6 +39,19 @@ TEST(Permute, Transposes) {
   });
 }
 
+TEST(Permute, TransposesBytesUnderEveryAlignment) {
+  for (const int64_t rows : {8, 15, 64, 256, 258, 403}) {
+    for (const int64_t lack : {0, 1, 8}) {
+      Case c;
+      const int64_t columns = (target().traits.max_elements / rows & -16) - c.note("lack", lack);
+      const Array x = c.input("x", bytes1, {c.note("rows", rows), columns});
+      const Array out = c.output("out", bytes1, {columns, rows});
+      c.run([&](const Context& context) { permute(x.in(), {1, 0}, out.out(), context); });
+      c.expect_bits(out, x.permuted({1, 0}).bits());
+    }
+  }
+}
+
 TEST(Permute, RefusesBadArguments) {
   Case c;
   const Array x = c.in_out("x", f32, {3, 3});

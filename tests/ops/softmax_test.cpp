@@ -68,6 +68,22 @@ TEST(Softmax, TakesLongRowsInEveryForm) {
   });
 }
 
+TEST(Softmax, TakesManyShortRowsOfEveryKind) {
+  for (const DType type : {bf16, f32}) {
+    // Whole packs and not, at the edges of each team, and where a lane's run would start in its neighbour's
+    // bank.
+    for (const int64_t columns : {2, 9, 24, 32, 85, 96, 128, 255, 511, 992, 1023, 1046, 1088, 1376, 1377}) {
+      Case c;
+      const int64_t rows = target().traits.max_elements / 4 / c.note("columns", columns) | 1;
+      const Array x = c.input("x", type, {rows, columns});
+      const Array out = c.output("out", type, x.shape());
+      c.fill_normal(x, 3);
+      c.run(taking(Form::softmax, x, out));
+      c.expect_within(out, softmax_reference(Form::softmax, x.values(), rows, f32));
+    }
+  }
+}
+
 void expect_row(Form form, const Values& scores, const Values& results) {
   Case c;
   const Array x = c.given("x", f32, {std::ssize(scores)}, scores);

@@ -2,6 +2,9 @@
 
 // Between stored elements and the compute type, for types known at compile time or only at run time.
 
+#include <cmath>
+#include <limits>
+
 #include "core/floats.h"
 #include "cuda/device/pack.cuh"
 #include "problem/operand.h"

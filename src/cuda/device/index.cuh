@@ -3,41 +3,10 @@
 // From a flat index to offsets in strided arrays, with no division instruction.
 
 #include "cuda/device/pack.cuh"
+#include "cuda/plan/divisor.h"
 #include "problem/operand.h"
 
 namespace eaves::cuda {
-
-/// Divides any number in [0, 2^63) by a positive one that the host knows.
-class Divisor {
- public:
-  struct Result {
-    int64_t quotient;
-    int64_t remainder;
-  };
-
-  Divisor() = default;
-  explicit Divisor(int64_t value)
-      : value_(value), shift_(static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1)))) {
-    multiplier_ = static_cast<uint64_t>(ceil_div(__uint128_t{1} << (63 + shift_), value));
-  }
-
-  [[nodiscard]] constexpr int64_t value() const { return value_; }
-  [[nodiscard]] EAVES_DEVICE Result divide(int64_t number) const {
-    const auto quotient =
-        static_cast<int64_t>(__umul64hi(multiplier_, 2 * static_cast<uint64_t>(number)) >> shift_);
-    return {quotient, number - quotient * value_};
-  }
-
- private:
-  uint64_t multiplier_;
-  int64_t value_;
-  int shift_;
-};
-
-/// number / divisor for numbers below 2^16: the half keeps the approximate quotient off the integers.
-EAVES_DEVICE int small_quotient(int number, int divisor) {
-  return static_cast<int>(__fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
-}
 
 /// One array of a loop nest, with the axes merged that it alone would allow.
 template <int Arrays>
@@ -56,7 +25,7 @@ template <int Arrays>
 using Offsets = std::array<int64_t, Arrays>;
 
 /// Axes for the device, innermost first. Pass it in a __grid_constant__ parameter.
-template <int Arrays>
+template <int Arrays, int MaxAxes = kMaxAxes>
 struct Indexer {
   struct Axis {
     Divisor size;
@@ -65,11 +34,12 @@ struct Indexer {
   int rank;
   /// A bit for each array whose offset is a multiple of the index.
   unsigned linear;
-  Axis axis[kMaxAxes];
+  Axis axis[MaxAxes];
 
   Indexer() = default;
   explicit Indexer(const Axes<Arrays>& axes) : rank(axes.rank), linear(0) {
-    for (int array = 0; array < Arrays; ++array) linear |= (axes_of(axes, array).rank == 1 ? 1U : 0U) << array;
+    for (int array = 0; array < Arrays; ++array)
+      linear |= (rank == 1 || axes_of(axes, array).rank == 1 ? 1U : 0U) << array;
     for (int i = 0; i < rank; ++i) {
       axis[i].size = Divisor(std::max<int64_t>(1, axes.size[rank - 1 - i]));
       for (int array = 0; array < Arrays; ++array) axis[i].stride[array] = axes.stride[array][rank - 1 - i];
@@ -98,7 +68,7 @@ struct Indexer {
 
   /// One array's offset, for kernels that cannot spare the registers for all.
   [[nodiscard]] EAVES_DEVICE int64_t offset(int64_t index, int array) const {
-    if ((linear >> array & 1) != 0) return index * axis[0].stride[array];
+    if (MaxAxes == 1 || (linear >> array & 1) != 0) return index * axis[0].stride[array];
     int64_t sum = 0;
 #pragma unroll 1
     for (int i = 0; i < rank; ++i) {

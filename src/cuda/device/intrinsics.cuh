@@ -61,7 +61,7 @@ EAVES_DEVICE std::byte* dynamic_shared() {
 }
 
 /// 16 aligned bytes that will not be read again, kept out of L1.
-EAVES_DEVICE std::array<std::uint32_t, 4> load_once(const void* address) {
+EAVES_DEVICE std::array<std::uint32_t, 4> load_words_once(const void* address) {
   std::array<std::uint32_t, 4> words;
   asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

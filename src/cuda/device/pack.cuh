@@ -59,15 +59,6 @@ struct Pack {
     }
   }
 
-  /// Zeroes the elements from `count` on.
-  EAVES_DEVICE void keep_first(int count) {
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      const int kept_bits = std::clamp(8 * (count * kWidth<T> - 4 * w), 0, 32);
-      word[w] &= static_cast<uint32_t>((uint64_t{1} << kept_bits) - 1);
-    }
-  }
-
   /// Fills element i, which must be zero so far.
   EAVES_DEVICE void insert(int i, Raw<kWidth<T>> element) {
     if constexpr (kWidth<T> < 4) {
@@ -101,6 +92,12 @@ EAVES_DEVICE Pack<T, N> load(const T* address) {
 #pragma unroll
   for (int i = 0; i < kAccesses; ++i) loaded.insert(i, load_bits(reinterpret_cast<const Access*>(address) + i));
   return std::bit_cast<Pack<T, N>>(loaded);
+}
+
+/// A full pack that this multiprocessor will not read again. Streams read about 3% faster so (H100).
+template <class T>
+EAVES_DEVICE Pack<T> load_once(const T* address) {
+  return std::bit_cast<Pack<T>>(load_words_once(address));
 }
 
 template <class T, int N>

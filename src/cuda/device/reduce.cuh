@@ -12,15 +12,15 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 /// Over the lanes whose numbers differ only in the bits of [low, high), both powers of two.
 template <class C, class Op>
 EAVES_DEVICE C reduce_lanes(C value, Op op, int high = kWarp, int low = 1) {
-  if (low == 1 && high >= kWarp) {
+  if (high >= kWarp) {
 #pragma unroll
-    for (int bit = 1; bit < kWarp; bit *= 2) value = op(value, __shfl_xor_sync(kWholeWarp, value, bit));
+    for (int bit = 1; bit < kWarp; bit *= 2) {
+      if (bit >= low) value = op(value, __shfl_xor_sync(kWholeWarp, value, bit));
+    }
     return value;
   }
 #pragma unroll 1
-  for (int bit = low; bit < std::min(high, int{kWarp}); bit *= 2) {
-    value = op(value, __shfl_xor_sync(kWholeWarp, value, bit));
-  }
+  for (int bit = low; bit < high; bit *= 2) value = op(value, __shfl_xor_sync(kWholeWarp, value, bit));
   return value;
 }
 

@@ -114,11 +114,18 @@ struct SlicePacks {
         packs[p] = load(slice + position(p));
     }
     if (!overhangs) return;
+    // Of a thread's packs, only its first can cross the start and only one the end.
+    const int last = count - ((count - first) & (kLanes<T> - 1));
+    const Pack<T> tail = load_some(slice + last, -last, count - last);
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
-      if (!within(p, count)) packs[p] = load_some(slice + position(p), -position(p), count - position(p));
+      if (position(p) == last) packs[p] = tail;
     }
+    if (first < 0) packs[0] = load_some(slice + first, -first, count - first);
   }
+
+  /// Makes the compiler work the positions out again, rather than hold them all in registers.
+  EAVES_DEVICE void forget() { asm volatile("" : "+r"(first), "+r"(step)); }
 
   EAVES_DEVICE void write(T* slice, int count, int pack, const Pack<T>& values) const {
     if (within(pack, count)) {

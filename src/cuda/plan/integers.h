@@ -15,6 +15,8 @@ inline constexpr int kWarp = 32;
 inline constexpr int kPackBytes = 16;
 /// The least that memory reads or writes.
 inline constexpr int kSectorBytes = 32;
+/// What the caches keep together.
+inline constexpr int kLineBytes = 128;
 
 template <class T>
 constexpr T ceil_div(T value, std::type_identity_t<T> step) {

@@ -15,8 +15,6 @@ constexpr int kResidentBlocks = 8;
 /// Per thread of the GPU, the elements up to which one by one is quicker.
 constexpr int64_t kElementsPerThread = 10;
 
-constexpr int64_t kLineBytes = 128;
-
 /// A step of at most `limit` that cuts `size` evenly, in multiples of `grain` if there is room for one.
 int64_t even_step(int64_t size, int64_t limit, int64_t grain = 1) {
   if (limit >= size) return size;

@@ -1,176 +1,28 @@
 #include "cuda/plan/transpose.h"
 
-#include <array>
-#include <limits>
 #include <numeric>
+#include <utility>
+
+#include "cuda/plan/banks.h"
 
 namespace eaves::cuda {
 namespace {
 
-constexpr int kMaxTileBytes = 50000;  // H100
-constexpr int kMinTileBytes = 4096;
 /// Shared runs this long are gathered directly, if they are whole sectors and if they are not.
 constexpr int kLongAlignedRunBytes = 128;  // H100
 constexpr int kLongRunBytes = 2048;        // H100
 constexpr int kMaxInRunBytes = kWarp * kPackBytes;
+/// What the kernel keeps in shared memory about each run.
+constexpr int kRunRecordBytes = 16;
 
-/// What a tile and a run cost beyond their bytes, in bytes.
-constexpr int kTileCost = 2048;        // H100
-constexpr int kRunCost = 24;           // H100
-constexpr int kRaggedReadCost = 40;    // H100
-constexpr int kRaggedWriteCost = 128;  // H100
-constexpr int kNoSwizzle = 24;
+using SharedStrides = std::array<int, kMaxAxes>;
 
-using Extents = std::array<int64_t, kMaxAxes>;
-
-/// The axes that are contiguous in one array, innermost first.
-struct Chain {
-  int length = 0;
-  int64_t elements = 1;
-  std::array<int, kMaxAxes> axis{};
-
-  Chain(const Axes<2>& axes, int array) {
-    for (int a = axes.rank - 1; a >= 0; --a) {
-      if (axes.stride[array][a] != elements || axes.size[a] == 1) continue;
-      axis[length++] = a;
-      elements *= axes.size[a];
-      a = axes.rank;
-    }
-  }
-
-  /// The elements in one of a tile's runs.
-  [[nodiscard]] double run(const Axes<2>& axes, const Extents& extents) const {
-    int64_t product = 1;
-    for (int i = 0; i < length; ++i) {
-      product *= extents[axis[i]];
-      if (extents[axis[i]] < axes.size[axis[i]]) break;
-    }
-    return static_cast<double>(product);
-  }
-
-  /// The first axis that a tile does not cover whole, or -1.
-  [[nodiscard]] int first_open(const Axes<2>& axes, const Extents& extents) const {
-    for (int i = 0; i < length; ++i) {
-      if (extents[axis[i]] < axes.size[axis[i]]) return axis[i];
-    }
-    return -1;
-  }
-};
-
-/// Widens the tile until the chain's runs have about `bytes`, in equal steps that keep packs aligned.
-void cover(const MoveProblem& problem, const Chain& chain, int bytes, Extents& extents) {
-  int64_t run = problem.width;
-  for (int i = 0; i < chain.length && run < bytes; ++i) {
-    const int axis = chain.axis[i];
-    const int64_t size = problem.axes.size[axis];
-    const int64_t wanted = ceil_div<int64_t>(bytes, run);
-    int64_t extent = ceil_div(size, std::max<int64_t>(1, (size + wanted / 2) / wanted));
-    for (const int64_t nearby : {extent + 1, extent - 1}) {
-      if (size % extent != 0 && nearby > 1 && size % nearby == 0) extent = nearby;
-    }
-    for (const int64_t boundary : {kSectorBytes, kPackBytes}) {
-      const int64_t rounded = round_up(extent, boundary / std::gcd(boundary, run));
-      if (8 * (rounded - extent) <= extent) extent = rounded;
-    }
-    extents[axis] = std::max(extents[axis], std::min(size, extent));
-    if (extent < size) return;
-    run *= size;
-  }
-}
-
-/// Whether runs of this array start within sectors.
-bool is_ragged(const MoveProblem& problem, int array) {
-  for (int axis = 0; axis < problem.axes.rank; ++axis) {
-    const int64_t stride = problem.axes.stride[array][axis] * problem.width;
-    if (stride > int64_t{8} * kSectorBytes && stride % kSectorBytes != 0) return true;
-  }
-  return false;
-}
-
-/// Walks the largest tiles that fit, from long input runs to long output runs, and keeps the cheapest.
-Extents choose_extents(const MoveProblem& problem, const Chain& in, const Chain& out,
-                       const DeviceInfo& device) {
+/// Lays the output's runs out in shared memory, each as misaligned as it is in the output.
+SharedStrides lay_out_output(const MoveProblem& problem, const Chain& in, const Chain& out,
+                             const Extents& extents, TileShape& tile) {
   const Axes<2>& axes = problem.axes;
-  const int limit = static_cast<int>(std::clamp<int64_t>(
-      axes.count() * problem.width / (4 * int64_t{device.multiprocessors}), kMinTileBytes, kMaxTileBytes));
-
-  const double read_cost = is_ragged(problem, MoveProblem::kIn) ? kRaggedReadCost : kRunCost;
-  const double write_cost = is_ragged(problem, MoveProblem::kOut) ? kRaggedWriteCost : kRunCost;
-  Extents best;
-  best.fill(1);
-  double least = std::numeric_limits<double>::infinity();
-  int in_bytes = static_cast<int>(std::bit_floor(static_cast<unsigned>(limit)));
-  for (int out_bytes = kPackBytes; out_bytes <= limit && in_bytes >= kPackBytes;) {
-    Extents extents;
-    extents.fill(1);
-    cover(problem, out, out_bytes, extents);
-    cover(problem, in, in_bytes, extents);
-    double bytes = problem.width;
-    double repeated = 1;
-    for (int axis = 0; axis < axes.rank; ++axis) {
-      bytes *= static_cast<double>(extents[axis]);
-      if (extents[axis] > 1)
-        repeated *= static_cast<double>(round_up(axes.size[axis], extents[axis])) /
-                    static_cast<double>(axes.size[axis]);
-    }
-    if (bytes > limit) {
-      in_bytes /= 2;
-      continue;
-    }
-    const double cost =
-        repeated * (1 + kTileCost / bytes +
-                    (read_cost / in.run(axes, extents) + write_cost / out.run(axes, extents)) / problem.width);
-    if (cost <= least) {
-      least = cost;
-      best = extents;
-    }
-    out_bytes *= 2;
-  }
-  return best;
-}
-
-int shared_offset(const TileAxes& axes, int index) {
-  int offset = 0;
-  for (int i = 0; i < axes.rank; ++i) {
-    offset += index % axes.axis[i].size * axes.axis[i].shared_stride;
-    index /= axes.axis[i].size;
-  }
-  return offset;
-}
-
-/// Plays the first warp's first scatter under each swizzle, and keeps the one with fewest bank conflicts.
-int choose_swizzle(const TileShape& tile, int width) {
-  const int lanes = kPackBytes / width;
-  const int packs = ceil_div(tile.in_elements.count, lanes);
-  std::array<int, kWarp> addresses{};
-  for (int lane = 0; lane < kWarp; ++lane) {
-    addresses[lane] =
-        shared_offset(tile.in_elements, lane % packs * lanes) + shared_offset(tile.in_runs, lane / packs);
-  }
-  std::ranges::sort(addresses);
-  const auto conflicts = [&](int shift) {
-    std::array<int, kWarp> words_in_bank{};
-    for (int lane = 0; lane < kWarp; ++lane) {
-      if (lane == 0 || addresses[lane] / 4 != addresses[lane - 1] / 4) {
-        ++words_in_bank[swizzled(addresses[lane], shift) / 4 % kWarp];
-      }
-    }
-    return std::ranges::max(words_in_bank);
-  };
-  return std::ranges::min({kNoSwizzle, 3, 4, 5, 6, 7, 8}, {}, conflicts);
-}
-
-TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out, const Extents& extents) {
-  const Axes<2>& axes = problem.axes;
-  const int width = problem.width;
-  TileShape tile{};
-  std::array<int, kMaxAxes> shared_stride{};
-  const auto tile_axis = [&](int axis, int array) {
-    return TileAxes::Axis{static_cast<int>(extents[axis]), shared_stride[axis],
-                          axes.stride[array][axis] * width};
-  };
-
-  int span = width;
+  SharedStrides shared_stride{};
+  int span = problem.width;
   for (int i = 0; i < out.length; ++i) {
     const int axis = out.axis[i];
     shared_stride[axis] = span;
@@ -181,72 +33,116 @@ TileShape lay_out(const MoveProblem& problem, const Chain& in, const Chain& out,
   for (int i = 0; i < in.length; ++i) {
     const int axis = in.axis[i];
     if (extents[axis] == 1 || shared_stride[axis] != 0) continue;
-    shared_stride[axis] =
-        span + static_cast<int>((axes.stride[MoveProblem::kOut][axis] * width - span) & (kPackBytes - 1));
-    span = shared_stride[axis] * static_cast<int>(extents[axis]);
-    tile.out_runs.push(tile_axis(axis, MoveProblem::kOut));
+    const int64_t stride = axes.stride[MoveProblem::kOut][axis] * problem.width;
+    int pitch = span + static_cast<int>((stride - span) & (kPackBytes - 1));
+    if (pitch % (2 * kPackBytes) == 0) pitch += kPackBytes;  // so that neighbouring runs start in other banks
+    shared_stride[axis] = pitch;
+    span = pitch * static_cast<int>(extents[axis]);
+    tile.out_runs.push(extents[axis], pitch, stride);
   }
-  tile.shared_bytes = round_up(span + kPackBytes, 128);
+  tile.shared_bytes = round_up(span + kPackBytes, kLineBytes);
+  return shared_stride;
+}
 
-  Extents unread = extents;
-  TileAxes::Axis cuts{1, 0, 0};
-  for (int i = 0; i < in.length && extents[in.axis[i]] > 1; ++i) {
-    const int axis = in.axis[i];
-    TileAxes::Axis whole = tile_axis(axis, MoveProblem::kIn);
-    const int inner = tile.in_elements.count;
-    unread[axis] = 1;
-    tile.last_cut_elements = inner * whole.size;
-    // Bytes of neighbouring runs share a word of shared memory, so a warp does best with several runs.
-    const bool interleaves = width == 1 && i == 0 && axis != out.axis[0] && axes.size[out.axis[0]] % 4 == 0 &&
-                             whole.size > kMaxInRunBytes;
-    if (const int most = kMaxInRunBytes / (interleaves ? 4 : inner * width); whole.size > most) {
-      const int unit = kPackBytes / std::gcd(kPackBytes, inner * width);
+/// Finds the input's runs, and cuts them to at most a pack for each lane of a warp.
+void lay_out_input(const MoveProblem& problem, const Chain& in, Extents unread,
+                   const SharedStrides& shared_stride, TileShape& tile) {
+  const Axes<2>& axes = problem.axes;
+  const auto stride = [&](int axis) { return axes.stride[MoveProblem::kIn][axis] * problem.width; };
+  int cut_axis = 0;
+  int cuts = 1;
+  int cut = 0;
+  int excess = 0;
+  for (int i = 0; i < in.length && unread[in.axis[i]] > 1; ++i) {
+    cut_axis = in.axis[i];
+    const auto extent = static_cast<int>(std::exchange(unread[cut_axis], 1));
+    const int inner_bytes = tile.in_elements.count * problem.width;
+    const int most = kMaxInRunBytes / inner_bytes;
+    cut = extent;
+    if (extent > most) {
+      const int unit = kPackBytes / std::gcd(kPackBytes, inner_bytes);
       const int step = unit <= most ? unit : 1;
-      const int cut = round_up(ceil_div(whole.size, ceil_div(whole.size, most / step * step)), step);
-      cuts = {ceil_div(whole.size, cut), whole.shared_stride * cut, whole.global_stride * cut};
-      tile.last_cut_elements = inner * (whole.size - (cuts.size - 1) * cut);
-      whole.size = cut;
+      cut = round_up(ceil_div(extent, ceil_div(extent, most / step * step)), step);
+      cuts = ceil_div(extent, cut);
+      excess = cuts * cut - extent;
     }
-    if (whole.size > 1) tile.in_elements.push(whole);
-    if (whole.size < axes.size[axis]) break;
+    if (cut > 1) tile.in_elements.push(cut, shared_stride[cut_axis], stride(cut_axis));
+    if (cut < axes.size[cut_axis]) break;
   }
+  // In the output's order, so that neighbouring runs meet in the tile.
+
   for (int axis = axes.rank - 1; axis >= 0; --axis) {
-    if (unread[axis] > 1) tile.in_runs.push(tile_axis(axis, MoveProblem::kIn));
+    if (unread[axis] > 1) tile.in_runs.push(unread[axis], shared_stride[axis], stride(axis));
   }
-  tile.last_cut_first_run = (cuts.size - 1) * tile.in_runs.count;
-  if (cuts.size > 1) tile.in_runs.push(cuts);
-  tile.swizzle_shift = choose_swizzle(tile, width);
-  return tile;
+  tile.last_cut_first_run = (cuts - 1) * tile.in_runs.count;
+  tile.last_cut_shift = {-excess * stride(cut_axis), -excess * shared_stride[cut_axis]};
+  if (cuts > 1) tile.in_runs.push(cuts, cut * shared_stride[cut_axis], cut * stride(cut_axis));
+}
+
+/// Plays the first warp's first store in each way, and keeps the cheapest.
+Scatter plan_scatter(const TileShape& tile, int width, int threads) {
+  Scatter scatter{};
+  scatter.lanes = kPackBytes / width;
+  const int packs = ceil_div(tile.in_elements.count, scatter.lanes);
+  scatter.packs = SmallDivisor(packs);
+  const bool runs_meet = tile.in_runs.rank > 0 && tile.in_runs.axis[0].shared_stride < kPackBytes / 2;
+  scatter.abreast_log2 = runs_meet && width < 4 ? 2 : 0;
+  scatter.run_step = threads / (packs << scatter.abreast_log2) << scatter.abreast_log2;
+  scatter.swizzle_shift = Scatter::kNoSwizzle;
+
+  std::array<int, kWarp> addresses{};
+  const auto play = [&](int stagger) {
+    scatter.stagger = stagger;
+    for (int lane = 0; lane < kWarp; ++lane) {
+      const auto [run, pack] = scatter.seat(lane);
+      addresses[lane] =
+          tile.in_runs.locate(run).shared + tile.in_elements.locate(scatter.element(tile, pack, 0)).shared;
+    }
+  };
+  const auto conflicts = [&](int shift) {
+    return bank_conflicts([&](int lane) { return swizzled(addresses[lane], shift); });
+  };
+  play(0);
+  const int plain = conflicts(Scatter::kNoSwizzle);
+  if (plain == 1) return scatter;
+  const int shift = std::ranges::min({Scatter::kNoSwizzle, 3, 4, 5, 6, 7, 8}, {}, conflicts);
+  if (width == 1) {
+    const int tolerated = std::max(2, conflicts(shift));
+    play(Scatter::kStagger);
+    const int staggered = conflicts(Scatter::kNoSwizzle);
+    if (staggered < plain && staggered <= tolerated) return scatter;
+    scatter.stagger = 0;
+    if (plain <= tolerated) return scatter;
+  }
+  scatter.swizzle_shift = shift;
+  return scatter;
 }
 
 /// Tiles that share sectors run close in time, so that the sectors meet in L2.
-void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, Extents extents,
+void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, const Tiling& tiling,
                  TransposePlan& plan) {
   const Axes<2>& axes = problem.axes;
+  Extents extents = tiling.extents;
   const int along_out = out.first_open(axes, extents);
-  const int run_bytes = plan.tile.out_run_bytes;
-  constexpr int kOverlapFrom = 192;  // H100
-  const bool overlap = along_out >= 0 && run_bytes >= kOverlapFrom && extents[along_out] >= 8 &&
-                       is_ragged(problem, MoveProblem::kOut);
+  const int along_in = in.first_open(axes, extents);
   plan.overlapping = -1;
+  plan.grid.blocks = 1;
   const auto add = [&](int axis) {
     if (axis < 0 || extents[axis] == axes.size[axis]) return;
-    int64_t step = extents[axis];
-    if (overlap && axis == along_out) {
-      step -= ceil_div<int64_t>(kSectorBytes, run_bytes / step);
+    auto step = static_cast<int>(extents[axis]);
+    if (tiling.overlap > 0 && axis == along_out) {
+      step -= tiling.overlap;
       plan.overlapping = plan.rank;
     }
     const int64_t last_start = axes.size[axis] - extents[axis];
-    const int64_t count = ceil_div(last_start, step) + 1;
-    plan.steps[plan.rank++] = {count, step, last_start, axes.stride[MoveProblem::kIn][axis] * problem.width,
+    const int64_t count = ceil_div<int64_t>(last_start, step) + 1;
+    plan.steps[plan.rank++] = {SmallDivisor(count), step, last_start,
+                               axes.stride[MoveProblem::kIn][axis] * problem.width,
                                axes.stride[MoveProblem::kOut][axis] * problem.width};
-    plan.tiles *= count;
+    plan.grid.blocks *= count;
     extents[axis] = axes.size[axis];
   };
-  const auto tiles_along = [&](int axis) { return axis < 0 ? 0 : axes.size[axis] / extents[axis]; };
-  constexpr int kFarTiles = 256;  // H100
-  const int along_in = in.first_open(axes, extents);
-  if (tiles_along(along_out) > std::max<int64_t>(kFarTiles, tiles_along(along_in))) add(along_in);
+  if (tiling.follows_input) add(along_in);
   add(along_out);
   add(along_in);
   for (int axis = axes.rank - 1; axis >= 0; --axis) add(axis);
@@ -263,11 +159,39 @@ bool aligned(const TransposePlan& plan, const void* data, const TileAxes& runs, 
   return bits % kPackBytes == 0;
 }
 
+std::optional<TransposePlan> plan_tiles(const MoveProblem& problem, const Chain& in, const Chain& out,
+                                        const Tiling& tiling) {
+  const int width = problem.width;
+  TransposePlan plan{};
+  TileShape& tile = plan.tile;
+  lay_out_input(problem, in, tiling.extents, lay_out_output(problem, in, out, tiling.extents, tile), tile);
+  const int in_run_bytes = tile.in_elements.count * width;
+  if (std::min(in_run_bytes, tile.out_run_bytes) < kPackBytes) return std::nullopt;
+  plan.scatter = plan_scatter(tile, width, tiling.threads);
+  // An even number, so that a sector's two packs go in one store.
+  plan.out_packs = SmallDivisor(round_up(tile.out_run_bytes / kPackBytes, 2));
+  order_tiles(problem, in, out, tiling, plan);
+  plan.in_aligned = aligned(plan, problem.in, tile.in_runs, in_run_bytes | tile.last_cut_shift.global,
+                            &TransposePlan::Steps::in_stride);
+  plan.out_aligned =
+      aligned(plan, problem.out, tile.out_runs, tile.out_run_bytes, &TransposePlan::Steps::out_stride);
+  plan.in_end = width;
+  for (int axis = 0; axis < problem.axes.rank; ++axis) {
+    const int64_t reach = (tiling.extents[axis] - 1) * problem.axes.stride[MoveProblem::kIn][axis] * width;
+    (reach < 0 ? plan.in_begin : plan.in_end) += reach;
+  }
+  plan.grid.threads = tiling.threads;
+  plan.grid.shared_bytes = tile.shared_bytes + (tile.in_runs.count + tile.out_runs.count) * kRunRecordBytes +
+                           plan.scatter.packs.value() * plan.scatter.lanes * static_cast<int>(sizeof(int));
+  return plan;
+}
+
 }  // namespace
 
 std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const DeviceInfo& device) {
   const Axes<2>& axes = problem.axes;
   const int width = problem.width;
+
   const Chain in(axes, MoveProblem::kIn);
   const Chain out(axes, MoveProblem::kOut);
   if (axes.rank == 1 || std::min(in.elements, out.elements) * width < 2 * kSectorBytes) return std::nullopt;
@@ -276,19 +200,9 @@ std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const De
     const bool sectors = width == kPackBytes && run % kSectorBytes == 0;
     if (run >= (sectors ? kLongAlignedRunBytes : kLongRunBytes) || in.length == 1) return std::nullopt;
   }
-
-  const Extents extents = choose_extents(problem, in, out, device);
-  TransposePlan plan{};
-  plan.tile = lay_out(problem, in, out, extents);
-  plan.tiles = 1;
-  const TileShape& tile = plan.tile;
-  if (tile.out_run_bytes < kPackBytes) return std::nullopt;
-  order_tiles(problem, in, out, extents, plan);
-  plan.in_aligned =
-      aligned(plan, problem.in, tile.in_runs, (tile.in_elements.count | tile.last_cut_elements) * width,
-              &TransposePlan::Steps::in_stride);
-  plan.out_aligned =
-      aligned(plan, problem.out, tile.out_runs, tile.out_run_bytes, &TransposePlan::Steps::out_stride);
+  const std::optional<Tiling> tiling = choose_tiling(problem, in, out, device);
+  std::optional<TransposePlan> plan = tiling ? plan_tiles(problem, in, out, *tiling) : std::nullopt;
+  if (plan && plan->grid.shared_bytes > device.max_shared_bytes) plan.reset();
   return plan;
 }
 

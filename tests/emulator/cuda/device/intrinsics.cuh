@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "builtins.h"
-#include "core/floats.h"
+#include "conversions.h"
 #include "cuda/runtime.h"
 #include "emulator.h"
 
@@ -33,18 +33,17 @@ T settled(T value) {
 
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
-inline std::array<std::uint32_t, 4> load_once(const void* address) {
-  struct alignas(16) Aligned {
-    std::array<std::uint32_t, 4> words;
-  };
-  return static_cast<const Aligned*>(address)->words;
+/// Its alignment lets UBSan catch what would fault on a GPU.
+struct alignas(16) AlignedWords {
+  std::array<std::uint32_t, 4> words;
+};
+
+inline std::array<std::uint32_t, 4> load_words_once(const void* address) {
+  return static_cast<const AlignedWords*>(address)->words;
 }
 
 inline void store_global(void* address, const std::uint32_t (&words)[4]) {
-  struct alignas(16) Aligned {
-    std::array<std::uint32_t, 4> words;
-  };
-  *static_cast<Aligned*>(address) = {std::to_array(words)};
+  *static_cast<AlignedWords*>(address) = {std::to_array(words)};
 }
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
