@@ -115,10 +115,10 @@ class Torch final : public Library {
   // The exchange API allocates too, but its tensors cannot be resized and ignore record_stream.
   nb::object empty(const Input& like, const Dims& shape, nb::handle dtype) override {
     const bool on_cpu = like.device().kind == Device::Kind::cpu;
-    if (!on_cpu && like.device().index != PyLong_AsLong(invoke(current_gpu_).ptr())) {
+    const nb::handle factory = on_cpu ? empty_on_cpu_ : empty_on_current_gpu_;
+    if (factory.is_none() || (!on_cpu && like.device().index != PyLong_AsLong(invoke(current_gpu_).ptr()))) {
       return like.object.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = dtype);
     }
-    const nb::handle factory = on_cpu ? empty_on_cpu_ : empty_on_current_gpu_;
     return own(PyObject_Call(factory.ptr(), requests_.get(shape, dtype).ptr(), nullptr));
   }
 
@@ -134,7 +134,8 @@ class Torch final : public Library {
   }
 
   bool is_intercepted() override {
-    return is_true(invoke(is_jit_tracing_)) || PyLong_AsLong(invoke(dispatch_modes_).ptr()) > 0 ||
+    return (!is_jit_tracing_.is_none() && is_true(invoke(is_jit_tracing_))) ||
+           PyLong_AsLong(invoke(dispatch_modes_).ptr()) > 0 ||
            PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.ptr(), current_level_.ptr())).ptr()) >= 0;
   }
 
@@ -169,17 +170,19 @@ class Torch final : public Library {
   CachingAllocator allocator_{api_};
   Requests requests_;
   nb::object parameter_type_ = torch_.attr("nn").attr("Parameter");
-  // What torch.compile's own code allocates with: ordinary tensors, at half the cost of torch.empty.
+  // What torch.compile's own code allocates with: ordinary tensors, at half the cost of torch.empty. They
+  // are private, so a later PyTorch may lack them.
   nb::object factories_ = torch_.attr("_C").attr("_dynamo").attr("guards");
-  nb::object empty_on_cpu_ = factories_.attr("_empty_strided_cpu");
-  nb::object empty_on_current_gpu_ = factories_.attr("_empty_strided_cuda");
+  nb::object empty_on_cpu_ = nb::getattr(factories_, "_empty_strided_cpu", nb::none());
+  nb::object empty_on_current_gpu_ = nb::getattr(factories_, "_empty_strided_cuda", nb::none());
   nb::object current_gpu_ = nb::getattr(torch_.attr("_C"), "_cuda_getDevice", nb::none());
   nb::object data_ptr_ = array_type_.attr("data_ptr");
   nb::object is_neg_ = array_type_.attr("is_neg");
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object increment_version_ = torch_.attr("_C").attr("_increment_version");
   nb::object dispatch_modes_ = torch_.attr("_C").attr("_len_torch_dispatch_stack");
-  nb::object is_jit_tracing_ = torch_.attr("_C").attr("_is_tracing");
+  // TorchScript is being removed from PyTorch.
+  nb::object is_jit_tracing_ = nb::getattr(torch_.attr("_C"), "_is_tracing", nb::none());
   nb::object forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
   nb::object current_level_ = interned("_current_level");
   nb::object requires_grad_ = interned("requires_grad");

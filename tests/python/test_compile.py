@@ -141,7 +141,11 @@ def test_tensors_with_no_memory():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["make_fx", "jit"])
+@pytest.mark.parametrize(
+    "trace", [lambda f, x: make_fx(f)(x), getattr(torch.jit, "trace", None)], ids=["make_fx", "jit"]
+)
 def test_tracing_real_tensors_records_the_call(trace):
+    if trace is None:
+        pytest.skip("this PyTorch has no torch.jit.trace")
     graph = trace(lambda x: eaves.add(x, x), torch.ones(2))
     assert_close(graph(torch.full((2,), 3.0)), [6, 6])
