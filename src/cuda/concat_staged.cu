@@ -15,7 +15,9 @@ constexpr int kMaxPieces = 16;
 constexpr int kMaxRowBytes = 2560;  // H100
 /// A pass has at most a pack for each column, and two passes must fit.
 constexpr int kMaxColumns = 1280;
-constexpr int kTileBytes = 32768;  // H100
+/// Narrower elements need more passes to repay finding their sources.
+template <class T>
+constexpr int kTileBytes = kWidth<T> < 4 ? 32768 : 16384;  // H100
 
 template <class T>
 struct StagedArgs {
@@ -97,7 +99,7 @@ void join(const ConcatProblem& problem, const Queue& queue) {
   args.pass_rows = fold * std::max(1, kThreads * kPackBytes / (fold * row_bytes));
   const int64_t spread = ceil_div(problem.rows, int64_t{2} * args.pass_rows * queue.info().multiprocessors);
   args.block_rows = args.pass_rows * static_cast<int>(std::min<int64_t>(
-                                         spread, std::max(2, kTileBytes / (args.pass_rows * row_bytes))));
+                                         spread, std::max(2, kTileBytes<T> / (args.pass_rows * row_bytes))));
   int shared_bytes = 0;
   for (const ConcatProblem::Piece& piece : problem.pieces) {
     const auto columns = static_cast<int>(piece.columns);

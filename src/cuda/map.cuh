@@ -56,8 +56,8 @@ struct AlignedMap {
   Op op;
   const Op::In* in[Op::kInputs];
   Op::Out* out;
-  int64_t packs;
-  Indexer<Arrays> offsets;
+  int packs;
+  SmallIndexer<Arrays> offsets;
 };
 
 /// Runs of whole, aligned packs, such as the rows of a matrix and a bias.
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMapThreads)
     map_aligned(const __grid_constant__ AlignedMap<Op, Arrays> args) {
   using In = Op::In;
   constexpr int N = kMapLanes<Op>;
-  const int64_t start = block_index() * (Unroll * kMapThreads) + thread_index();
+  const int start = static_cast<int>(block_index()) * (Unroll * kMapThreads) + thread_index();
   begin_kernel();
   Op op = args.op;
   op.prepare();
@@ -174,8 +174,10 @@ void map(const Op& op, const std::array<const void*, Op::kInputs>& in, void* out
   }
   // Conversions are many and seldom strided, so they go without this kernel.
   if constexpr (std::is_same_v<In, Out>) {
-    if (aligned && axes.inner_size() % N == 0) {
-      AlignedMap<Op, Arrays> args{op, {}, static_cast<Out*>(out), count / N, Indexer(packs)};
+    if (aligned && axes.inner_size() % N == 0 &&
+        count / N <= std::numeric_limits<int>::max() - kBlockElements) {
+      AlignedMap<Op, Arrays> args{
+          op, {}, static_cast<Out*>(out), static_cast<int>(count / N), SmallIndexer<Arrays>(packs)};
       for (int i = 0; i < Op::kInputs; ++i) args.in[i] = static_cast<const In*>(in[i]);
       return launch(map_aligned<Op, Arrays, kUnroll>, {ceil_div(count, kBlockElements), kMapThreads}, queue,
                     args);

@@ -219,7 +219,8 @@ bool try_rope_tiles(std::span<const HeadArray> arrays, const Tokens& tokens, con
     if (array.empty()) continue;
     const int64_t row_bytes = array.features * kWidth<T>;
     const auto tile = plan_rope_tile({tokens.batches, tokens.count, array.heads, row_bytes, array.pairs,
-                                      angles.shared_by_batches(), has_heads_inner(array.in_strides)});
+                                      angles.shared_by_batches(), has_heads_inner(array.in_strides)},
+                                     queue.info());
     if (!tile || row_bytes % kPackBytes != 0) return false;
     const auto in_strides = tile_strides<T>(array.in, kWidth<T>, array.in_strides, *tile);
     auto out_strides = tile_strides<T>(array.out.data, size_of(array.out.type), array.out_strides, *tile);

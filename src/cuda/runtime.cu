@@ -88,12 +88,15 @@ DeviceInfo describe(int device) {
   check(status, "load the kernels");
   const bool hopper = built.ptxVersion >= 90;
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes;
+  const std::int64_t kilohertz = attribute(cudaDevAttrMemoryClockRate, device);
+  const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
           .max_shared_bytes = shared_bytes,
           .max_threads = kMaxThreads,
           .max_cluster =
               hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? largest_cluster(shared_bytes) : 1,
-          .dependent_launch = hopper};
+          .dependent_launch = hopper,
+          .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000)};
 }
 
 cudaMemPool_t make_pool(int device) {

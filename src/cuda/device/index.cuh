@@ -25,10 +25,10 @@ template <int Arrays>
 using Offsets = std::array<int64_t, Arrays>;
 
 /// Axes for the device, innermost first. Pass it in a __grid_constant__ parameter.
-template <int Arrays, int MaxAxes = kMaxAxes>
+template <int Arrays, int MaxAxes = kMaxAxes, class Index = int64_t>
 struct Indexer {
   struct Axis {
-    Divisor size;
+    BasicDivisor<Index> size;
     int64_t stride[Arrays];
   };
   int rank;
@@ -41,17 +41,18 @@ struct Indexer {
     for (int array = 0; array < Arrays; ++array)
       linear |= (rank == 1 || axes_of(axes, array).rank == 1 ? 1U : 0U) << array;
     for (int i = 0; i < rank; ++i) {
-      axis[i].size = Divisor(std::max<int64_t>(1, axes.size[rank - 1 - i]));
+      axis[i].size = BasicDivisor<Index>(std::max<int64_t>(1, axes.size[rank - 1 - i]));
       for (int array = 0; array < Arrays; ++array) axis[i].stride[array] = axes.stride[array][rank - 1 - i];
     }
   }
 
   /// The offsets of an index over the axes from `first` outwards.
-  EAVES_DEVICE Offsets<Arrays> operator()(int64_t index, int first = 0) const {
+  EAVES_DEVICE Offsets<Arrays> operator()(Index index, int first = 0) const {
     Offsets<Arrays> offsets{};
-    const auto advance = [&](const Axis& along, int64_t steps) {
+    const auto advance = [&](const Axis& along, std::make_unsigned_t<Index> steps) {
 #pragma unroll
-      for (int array = 0; array < Arrays; ++array) offsets[array] += steps * along.stride[array];
+      for (int array = 0; array < Arrays; ++array)
+        offsets[array] += static_cast<int64_t>(steps) * along.stride[array];
     };
     if (rank == first + 1) {
       advance(axis[first], index);
@@ -67,7 +68,7 @@ struct Indexer {
   }
 
   /// One array's offset, for kernels that cannot spare the registers for all.
-  [[nodiscard]] EAVES_DEVICE int64_t offset(int64_t index, int array) const {
+  [[nodiscard]] EAVES_DEVICE int64_t offset(Index index, int array) const {
     if (MaxAxes == 1 || (linear >> array & 1) != 0) return index * axis[0].stride[array];
     int64_t sum = 0;
 #pragma unroll 1
@@ -79,6 +80,10 @@ struct Indexer {
     return sum;
   }
 };
+
+/// For fewer than 2^31 positions.
+template <int Arrays>
+using SmallIndexer = Indexer<Arrays, kMaxAxes, int>;
 
 /// The extent of one array of a loop nest, each of whose positions starts a run of `run` elements.
 template <int Arrays>

@@ -13,6 +13,8 @@ struct DeviceInfo {
   /// Blocks in a cluster; 1 before sm_90.
   int max_cluster;
   bool dependent_launch;
+  /// The memory's nominal rate, in GB/s.
+  int bandwidth;
 };
 
 struct Grid {

@@ -5,8 +5,10 @@
 namespace eaves::cuda {
 namespace {
 
-// Tuned on an H100.
+// Tuned on an H100 and an H200.
 constexpr int64_t kTileBytes = 8192;
+/// Tiles are twice that where each multiprocessor has more GB/s than this to keep up with, as on an H200.
+constexpr int kFastMemory = 30;
 /// A tile's tokens make runs of this length, in case the output has its heads outermost. Twice if the input
 /// has.
 constexpr int64_t kRunBytes = 1024;
@@ -25,8 +27,11 @@ int64_t even_step(int64_t size, int64_t limit, int64_t grain = 1) {
 
 }  // namespace
 
-std::optional<RopeTile> plan_rope_tile(const RopeShape& shape) {
-  const int64_t rows = kTileBytes / shape.row_bytes;
+std::optional<RopeTile> plan_rope_tile(const RopeShape& shape, const DeviceInfo& device) {
+  // Rows that are no whole lines also need more of them to make runs that are.
+  const bool doubled =
+      device.bandwidth > kFastMemory * device.multiprocessors || shape.row_bytes % kLineBytes != 0;
+  const int64_t rows = (doubled ? 2 : 1) * kTileBytes / shape.row_bytes;
   const int64_t couples = std::max<int64_t>(kCouplesPerThread, shape.pairs / 2);
   const int64_t most_tokens = int64_t{kCouplesPerThread} * kRopeThreads / couples;
   if (rows == 0 || most_tokens == 0 || shape.pairs % 2 != 0) return std::nullopt;

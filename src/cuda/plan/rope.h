@@ -32,7 +32,7 @@ struct RopeTile {
 };
 
 /// Nothing for rows that a tile cannot take.
-std::optional<RopeTile> plan_rope_tile(const RopeShape& shape);
+std::optional<RopeTile> plan_rope_tile(const RopeShape& shape, const DeviceInfo& device);
 
 /// The shared memory to ask for, which also limits the blocks on a multiprocessor.
 int rope_shared_bytes(int64_t needed, const DeviceInfo& device);

@@ -9,7 +9,7 @@ namespace eaves::cuda {
 namespace {
 
 /// Shared runs this long are gathered directly, if they are whole sectors and if they are not.
-constexpr int kLongAlignedRunBytes = 128;  // H100
+constexpr int kLongAlignedRunBytes = 256;  // H100
 constexpr int kLongRunBytes = 2048;        // H100
 constexpr int kMaxInRunBytes = kWarp * kPackBytes;
 /// What the kernel keeps in shared memory about each run.
