@@ -114,5 +114,5 @@ def peer_fault(peer: Call, work: Workload, device: str) -> str | None:
         pairs = zip(parts(peer(*inputs)), expected, strict=True)
     except Exception as error:  # whatever a peer or its compiler raises must not end the run
         return repr(error)[:200]
-    right = all((wide(got) - wide(want)).norm() <= 0.1 * wide(want).norm() for got, want in pairs)
+    right = all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
     return None if right else "wrong values"
