@@ -34,11 +34,11 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
             as_cuda[file] = CUDA_FLAGS + flags
         else:
             as_host[file] = ["-x", "c++", *flags]
-    if runtime := as_cuda.get(ROOT / "src/cuda/runtime.cu"):
+    if runtime := as_cuda.get(ROOT / "src/cuda/runtime/runtime.cu"):
         for twin in EMULATOR.rglob("*.cuh"):
             as_cuda[ROOT / "src" / twin.relative_to(EMULATOR)] = runtime
     # No build with CUDA compiles this one.
-    as_host[ROOT / "src/cuda/absent.cpp"] = [f"-I{ROOT}/include", f"-I{ROOT}/src"]
+    as_host[ROOT / "src/cuda/runtime/absent.cpp"] = [f"-I{ROOT}/include", f"-I{ROOT}/src"]
     return as_cuda | as_host
 
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
+#include "core/operand.h"
 #include "core/overlap.h"
 #include "core/text.h"
-#include "problem/operand.h"
 
 namespace eaves {
 

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "problem/operand.h"
+#include "core/operand.h"
 
 namespace eaves {
 

@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB common CONFIGURE_DEPENDS *.cpp)
-file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels/*.cpp)
+file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
 add_library(eaves_cpu OBJECT ${common})
 target_link_libraries(eaves_cpu PRIVATE eaves_internal eaves_highway OpenMP::OpenMP_CXX)
 
@@ -10,7 +10,7 @@ target_compile_options(eaves_cpu PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=
 # libeaves_blas has the linker drop the kernels that it does not use.
 target_compile_options(eaves_cpu PRIVATE -ffunction-sections -fdata-sections)
 
-# The kernels are compiled once per instruction set (see kernels/target.h), and as one unit, because
+# The kernels are compiled once per instruction set (see simd/target.h), and as one unit, because
 # parsing Highway takes longer than most of them.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" EAVES_X86_64)

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "problem/forward.h"
+#include "problem/list.h"
 
 namespace eaves::cpu {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "eaves/device.h"
-#include "problem/forward.h"
+#include "problem/list.h"
 
 namespace eaves::cuda {
 

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "core/call.h"
+#include "ops/call.h"
 #include "problem/map.h"
 #include "problem/move.h"
 

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/call.h"
+#include "ops/call.h"
 #include "problem/rope.h"
 
 namespace eaves {

@@ -2,9 +2,9 @@
 #include <numbers>
 
 #include "core/axes.h"
-#include "core/call.h"
 #include "core/small_vector.h"
 #include "eaves/softmax.h"
+#include "ops/call.h"
 #include "problem/softmax.h"
 
 namespace eaves {

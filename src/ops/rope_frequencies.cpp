@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/axes.h"
-#include "core/call.h"
+#include "ops/call.h"
 #include "problem/rope.h"
 
 namespace eaves {

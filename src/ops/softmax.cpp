@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/axes.h"
-#include "core/call.h"
+#include "ops/call.h"
 #include "problem/softmax.h"
 
 namespace eaves {

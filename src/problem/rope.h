@@ -1,6 +1,6 @@
 #pragma once
 
-#include "problem/operand.h"
+#include "core/operand.h"
 
 namespace eaves {
 

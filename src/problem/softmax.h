@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "problem/operand.h"
+#include "core/operand.h"
 
 namespace eaves {
 

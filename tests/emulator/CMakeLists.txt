@@ -1,7 +1,7 @@
 option(EAVES_SANITIZE "Run the emulated kernels under ASan and UBSan" ON)
 
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/cuda/plan/*.cpp)
-list(FILTER kernels EXCLUDE REGEX "/runtime\\.cu$")
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/cuda/*.cpp)
+list(FILTER kernels EXCLUDE REGEX "/src/cuda/runtime/")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
 # This folder comes first, so that its cuda/device/intrinsics.cuh hides the real one.

@@ -1,6 +1,6 @@
-// Stands in for src/cuda/runtime.cu.
+// Stands in for src/cuda/runtime/runtime.cu.
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 #include <cstdlib>
 #include <cstring>

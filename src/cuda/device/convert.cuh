@@ -6,8 +6,8 @@
 #include <limits>
 
 #include "core/floats.h"
+#include "core/operand.h"
 #include "cuda/device/pack.cuh"
-#include "problem/operand.h"
 
 namespace eaves::cuda {
 

@@ -2,9 +2,9 @@
 
 // From a flat index to offsets in strided arrays, with no division instruction.
 
+#include "core/operand.h"
 #include "cuda/device/pack.cuh"
 #include "cuda/plan/divisor.h"
-#include "problem/operand.h"
 
 namespace eaves::cuda {
 

@@ -9,7 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "eaves/dtype.h"
 
 #define EAVES_DEVICE __device__ __forceinline__

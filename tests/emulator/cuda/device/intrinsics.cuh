@@ -9,7 +9,7 @@
 
 #include "builtins.h"
 #include "conversions.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "emulator.h"
 
 #define EAVES_DEVICE inline

@@ -1,0 +1,134 @@
+// merge_attention, a few rows at a time. A row's outputs are written only after all of its parts were
+// read, so they may be one of them.
+
+#include <cmath>
+
+#include "cpu/engine/grid.h"
+#include "cpu/parallel.h"
+#include "cpu/simd/exp.h"
+#include "problem/softmax.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+namespace {
+
+constexpr int kValue = MergeProblem::kValue;
+constexpr int kLse = MergeProblem::kLse;
+
+constexpr int64_t kMergedRows = 64;
+constexpr int64_t kTileElements = 2048;
+
+/// One thread's work.
+template <class C>
+class Merger {
+ public:
+  explicit Merger(const MergeProblem& problem)
+      : problem_(problem), to_natural_(problem.base_two ? std::numbers::ln2_v<C> : 1) {}
+
+  /// Merges `rows` neighbours along the innermost axis, from the cursor on.
+  void merge(const Cursor<2>& at, int64_t rows) {
+    fill(peaks_, rows, -kInfinity<C>);
+    for_each_part(at, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
+      read_lse(stack, lse, rows);
+      for (int64_t i = 0; i < rows; i += kLanes<C>)
+        store(max_or_nan(load<C>(peaks_ + i), load<C>(lse_ + i)), peaks_ + i);
+    });
+    find_shifts(peaks_, peaks_, rows);
+    fill<C>(totals_, rows, 0);
+    for_each_part(at, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
+      weigh(stack, lse, rows);
+      add_to(totals_, weights_, rows);
+    });
+    for (int64_t feature = 0; feature < problem_.features; feature += kTileElements) {
+      merge_values(at, feature, {rows, std::min(kTileElements, problem_.features - feature)});
+    }
+    C* out_lse = static_cast<C*>(problem_.out_lse) + at.offsets()[kLse];
+    for (int64_t row = 0; row < rows; ++row) {
+      const C logarithm = problem_.base_two ? std::log2(totals_[row]) : std::log(totals_[row]);
+      out_lse[row * problem_.rows.inner_stride(kLse)] = peaks_[row] + logarithm;
+    }
+  }
+
+ private:
+  template <class Body>
+  void for_each_part(const Cursor<2>& at, const Body& body) const {
+    for (const MergeProblem::Stack& stack : problem_.stacks) {
+      PerArray<2> offsets{};
+      for (int axis = 0; axis < stack.rows.rank; ++axis) {
+        for (const int array : {kValue, kLse})
+          offsets[array] += at.index(axis) * stack.rows.stride[array][axis];
+      }
+      for (int64_t part = 0; part < problem_.depth; ++part) {
+        body(stack, advance(stack.value, offsets[kValue] + part * stack.depth_stride[kValue]),
+             advance(Input{stack.lse, dtype_of<C>}, offsets[kLse] + part * stack.depth_stride[kLse]));
+      }
+    }
+  }
+
+  /// Both kinds of empty part come out as -inf.
+  void read_lse(const MergeProblem::Stack& stack, Input lse, int64_t rows) {
+    widen(lse, stack.rows.inner_stride(kLse), rows, lse_);
+    for (int64_t i = 0; i < rows; i += kLanes<C>) {
+      const Vec<C> value = load<C>(lse_ + i);
+      store(hn::IfThenElse(hn::Eq(value, splat(kInfinity<C>)), splat(-kInfinity<C>), value), lse_ + i);
+    }
+  }
+
+  HWY_NOINLINE void weigh(const MergeProblem::Stack& stack, Input lse, int64_t rows) {
+    read_lse(stack, lse, rows);
+    for (int64_t i = 0; i < rows; i += kLanes<C>) {
+      store(exp(hn::Mul(hn::Sub(load<C>(lse_ + i), load<C>(peaks_ + i)), splat(to_natural_))), weights_ + i);
+    }
+  }
+
+  void merge_values(const Cursor<2>& at, int64_t feature, Extent extent) {
+    const int64_t pitch = round_up(extent.columns, kLanes<C>);
+    fill<C>(sums_, extent.rows * pitch, 0);
+    for_each_part(at, [&](const MergeProblem::Stack& stack, Input value, Input lse) {
+      weigh(stack, lse, extent.rows);
+      widen(advance(value, feature * stack.feature_stride),
+            {stack.rows.inner_stride(kValue), stack.feature_stride}, extent, values_, pitch);
+      for (int64_t row = 0; row < extent.rows; ++row) {
+        if (lse_[row] == -kInfinity<C>) continue;
+        add_scaled(sums_ + row * pitch, weights_[row] / totals_[row], values_ + row * pitch, pitch);
+      }
+    });
+    narrow(sums_, pitch, advance(problem_.out, at.offsets()[kValue] + feature * problem_.out_feature_stride),
+           {problem_.rows.inner_stride(kValue), problem_.out_feature_stride}, extent);
+  }
+
+  alignas(kLineBytes) C values_[kTileElements];
+  C sums_[kTileElements];
+  C lse_[kMergedRows];
+  C peaks_[kMergedRows];
+  C weights_[kMergedRows];
+  C totals_[kMergedRows];
+  const MergeProblem& problem_;
+  C to_natural_;
+};
+
+template <class C>
+void merge(const MergeProblem& problem) {
+  const int64_t pitch = round_up(problem.features, kLanes<C>);
+  const int64_t batch = std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMergedRows);
+  const int64_t parts = std::ssize(problem.stacks) * problem.depth;
+  const int64_t row_bytes = (parts + 1) * (pitch * size_of(problem.out.type) + kBytes<C>);
+  parallel_for(problem.rows.count(), row_bytes, [&](int64_t begin, int64_t end) {
+    Merger<C> merger(problem);
+    for (Cursor<2> at(problem.rows, begin); begin < end;) {
+      const int64_t rows = std::min({batch, at.run(), end - begin});
+      merger.merge(at, rows);
+      begin += rows;
+      at.step(rows);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const MergeProblem& problem) {
+  with_compute_type(problem.out.type, [&]<class C>(std::type_identity<C>) { merge<C>(problem); });
+}
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();

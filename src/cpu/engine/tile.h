@@ -1,0 +1,200 @@
+#pragma once
+
+// A few rows, or a stretch of their columns, held in the compute type. Vectors run along the rows or,
+// where rows are neighbours in memory or very short, across them; the arithmetic is written once for both.
+
+#include "cpu/engine/grid.h"
+#include "cpu/simd/exp.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+
+struct Sum {
+  static constexpr double kIdentity = 0;
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    return hn::Add(a, b);
+  }
+  template <class V>
+  static HWY_INLINE auto of_lanes(V v) {
+    return hn::ReduceSum(hn::DFromV<V>(), v);
+  }
+};
+
+/// With a NaN among the terms, the result is any of them.
+struct Peak {
+  static constexpr double kIdentity = -kInfinity<double>;
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    return hn::Max(a, b);
+  }
+  template <class V>
+  static HWY_INLINE auto of_lanes(V v) {
+    return hn::ReduceMax(hn::DFromV<V>(), v);
+  }
+};
+
+struct PeakOrNan {
+  static constexpr double kIdentity = -kInfinity<double>;
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    return max_or_nan(a, b);
+  }
+  template <class V>
+  static HWY_INLINE auto of_lanes(V v) {
+    return hn::AllFalse(hn::DFromV<V>(), hn::IsNaN(v)) ? Peak::of_lanes(v) : kNan<hn::TFromV<V>>;
+  }
+};
+
+/// Where a tile's counterpart in some array lies, so that a slow pass can fetch it meanwhile.
+struct Upcoming {
+  const std::byte* start;
+  int64_t line_bytes;
+  int64_t width;
+};
+
+/// One vector of a tile. A line is a row, or if `Across` a column.
+template <class C, bool Across>
+struct Spot {
+  int64_t line;
+  int64_t index;
+  int64_t offset;
+
+  [[nodiscard]] HWY_INLINE Vec<C> get(const C* values) const { return load<C>(values + offset); }
+  HWY_INLINE void set(C* values, Vec<C> value) const { store(value, values + offset); }
+  [[nodiscard]] HWY_INLINE Vec<C> of_row(const C* per_row) const {
+    return Across ? load<C>(per_row + index) : splat(per_row[line]);
+  }
+  HWY_INLINE void fetch(Upcoming upcoming) const {
+    prefetch_to_l2(upcoming.start + line * upcoming.line_bytes + index * upcoming.width);
+  }
+};
+
+template <class C>
+struct Tile {
+  Extent extent;
+  int64_t first_column;
+  bool across;
+  /// The distance between lines, in whole vectors' worth of elements.
+  int64_t pitch;
+
+  /// Lines and their length.
+  [[nodiscard]] Extent lines() const { return across ? Extent{extent.columns, extent.rows} : extent; }
+  [[nodiscard]] Strides by_line(Strides strides) const {
+    return across ? Strides{strides.column, strides.row} : strides;
+  }
+
+  /// `rows` points at column 0 of the tile's first row, here and below.
+  void read(Input rows, Strides strides, C* values) const {
+    widen(advance(rows, first_column * strides.column), by_line(strides), lines(), values, pitch);
+  }
+
+  void write(const C* values, Output rows, Strides strides) const {
+    narrow(values, pitch, advance(rows, first_column * strides.column), by_line(strides), lines());
+  }
+
+  [[nodiscard]] Upcoming upcoming(Input rows, Strides strides) const {
+    const int64_t width = size_of(rows.type);
+    const Strides along = by_line(strides);
+    // Along a row, reading and writing prefetch the first stretch themselves, and then as far beyond.
+    const auto* start = static_cast<const std::byte*>(advance(rows, first_column * strides.column).data);
+    return {start + (across ? 0 : kPrefetchBytes), (along.column == 1 ? along.row : lines().columns) * width,
+            width};
+  }
+
+  /// Sets a row from `column` to the tile's end.
+  void fill_from(int64_t row, int64_t column, C* values, C value) const {
+    if (across) {
+      for (; column < extent.columns; ++column) values[column * pitch + row] = value;
+    } else {
+      for_each_vector<C>(extent.columns - column, [&](int64_t i, auto lanes) {
+        store(splat(value), values + row * pitch + column + i, lanes);
+      });
+    }
+  }
+
+  /// Calls body(spot) for every vector.
+  template <class Body>
+  HWY_NOINLINE HWY_FLATTEN void for_each(const Body body) const {
+    if (across) {
+      visit<true>(body);
+    } else {
+      visit<false>(body);
+    }
+  }
+
+  /// Combines term(spot) over each row. Cheap terms need several `Ways` to hide Op's latency.
+  template <class Op, int Ways, class Term>
+  HWY_NOINLINE HWY_FLATTEN void reduce(C* per_row, const Term term) const {
+    if (across) {
+      fill(per_row, extent.rows, static_cast<C>(Op::kIdentity));
+      visit<true>([&](Spot<C, true> spot) {
+        store(Op::combine(term(spot), spot.of_row(per_row)), per_row + spot.index);
+      });
+    } else {
+      reduce_along<Op, Ways>(per_row, term);
+    }
+  }
+
+ private:
+  template <bool Across, class Body>
+  HWY_INLINE void visit(const Body& body) const {
+    const auto [count, length] = lines();
+    const int64_t step = pitch;
+    for (int64_t line = 0; line < count; ++line) {
+      for (int64_t i = 0; i < length; i += kLanes<C>) body(Spot<C, Across>{line, i, line * step + i});
+    }
+  }
+
+  template <class Op, int Ways, class Term>
+  HWY_INLINE void reduce_along(C* per_row, const Term& term) const {
+    const auto [rows, columns] = extent;
+    const int64_t step = pitch;
+    const int64_t last = (columns - 1) / kLanes<C> * kLanes<C>;
+    const auto in_last = hn::FirstN(Tag<C>(), static_cast<std::size_t>(columns - last));
+    const Vec<C> identity = splat(static_cast<C>(Op::kIdentity));
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto at = [&](int64_t i) { return term(Spot<C, false>{row, i, row * step + i}); };
+      Vec<C> result = identity;
+      int64_t i = 0;
+      if constexpr (Ways == 4) {
+        for (; i + 4 * kLanes<C> <= last; i += 4 * kLanes<C>) {
+          const Vec<C> first = at(i);
+          const Vec<C> front = Op::combine(first, at(i + kLanes<C>));
+          const Vec<C> third = at(i + 2 * kLanes<C>);
+          result = Op::combine(result, Op::combine(front, Op::combine(third, at(i + 3 * kLanes<C>))));
+        }
+      }
+      for (; i < last; i += kLanes<C>) result = Op::combine(result, at(i));
+      per_row[row] = Op::of_lanes(Op::combine(result, hn::IfThenElse(in_last, at(last), identity)));
+    }
+  }
+};
+
+/// Room for one tile of one array. A tile that repeats, as a broadcast one does, need be read only once.
+template <class C>
+class TileBuffer {
+ public:
+  explicit TileBuffer(int64_t count) : buffer_(count) {}
+
+  [[nodiscard]] C* data() const { return buffer_.data(); }
+
+  /// For a buffer that is only ever filled here, from one array.
+  const C* read_once(const Tile<C>& tile, Input rows, Strides strides) {
+    const void* source = advance(rows, tile.first_column * strides.column).data;
+    if (source != held_ || tile.extent.rows != extent_.rows || tile.extent.columns != extent_.columns) {
+      tile.read(rows, strides, data());
+      held_ = source;
+      extent_ = tile.extent;
+    }
+    return data();
+  }
+
+ private:
+  Buffer<C> buffer_;
+  const void* held_ = nullptr;
+  Extent extent_{};
+};
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,191 @@
+#include "cuda/engine/map/tiling.h"
+
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <span>
+
+namespace eaves::cuda {
+namespace {
+
+constexpr int kMaxTileBytes = 58000;   // H100
+constexpr int kSmallTileBytes = 7000;  // H100
+/// Small problems get smaller tiles, down to this, so that every multiprocessor has some.
+constexpr int kMinTileBytes = 8192;
+constexpr int kBytesPerThread = 80;  // H100
+constexpr int kMinThreads = 128;
+/// The lengths of run that are tried, in bytes.
+constexpr std::array kRunBytes{64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768};
+
+/// What a tiling costs beyond a plain copy. A run's cost is in bytes, and a ragged one starts within a sector.
+struct Costs {
+  /// Larger tiles spread the accesses in flight over more of the memory.
+  float tile_byte;
+  float read;
+  float ragged_read;
+  float write;
+  float ragged_write;
+  /// Added where the tile with the rest of the run comes kFarBytes later.
+  float far_read;
+  float far_write;
+};
+
+// Fitted to the times of all the tilings of 179 shapes on an H100. Bytes are bound by instructions too.
+constexpr Costs kCostsOfBytes{1.4e-6F, 2, 11, 6, 52, 11, 180};
+constexpr Costs kCosts{3.6e-6F, 20, 28, 17, 50, 20, 80};
+constexpr float kRepeatCost = 0.45F;
+constexpr float kFarBytes = 12e6F;
+
+/// One array's runs in a tile.
+struct Runs {
+  float bytes;
+  /// The axis along which the next tile continues them, or -1.
+  int open;
+  bool ragged;
+
+  Runs(const MoveProblem& problem, int array, const Chain& chain, const Extents& extents)
+      : open(chain.first_open(problem.axes, extents)) {
+    const Axes<2>& axes = problem.axes;
+    const int64_t elements = chain.run(axes, extents);
+    int64_t bits = elements;
+    for (int axis = 0; axis < axes.rank; ++axis) {
+      if (std::abs(axes.stride[array][axis]) >= elements) bits |= axes.stride[array][axis];
+    }
+    const void* data = array == MoveProblem::kIn ? problem.in : problem.out;
+    bytes = static_cast<float>(elements * problem.width);
+    ragged = (bits * problem.width | reinterpret_cast<std::intptr_t>(data)) % kSectorBytes != 0;
+  }
+};
+
+/// The least extents that make the chain's runs about `bytes` long, in equal steps that keep them aligned.
+Extents cover(const MoveProblem& problem, const Chain& chain, int bytes) {
+  Extents extents;
+  extents.fill(1);
+  int run = problem.width;
+  for (int i = 0; i < chain.length && run < bytes; ++i) {
+    const int64_t size = problem.axes.size[chain.axis[i]];
+    const int wanted = ceil_div(bytes, run);
+    if (2 * size < 3 * wanted) {
+      extents[chain.axis[i]] = size;
+      run *= static_cast<int>(size);
+      continue;
+    }
+    auto extent = static_cast<int>(ceil_div<int64_t>(size, (size + wanted / 2) / wanted));
+    for (const int boundary : {kSectorBytes, kPackBytes}) {
+      const int unit = boundary / std::gcd(boundary, run);
+      const int rounded = (extent + (size > 8 * wanted ? unit / 2 : unit - 1)) / unit * unit;
+      if (4 * std::abs(rounded - extent) > extent) continue;
+      extent = rounded;
+      break;
+    }
+    extents[chain.axis[i]] = std::min<int64_t>(size, extent);
+    break;
+  }
+  return extents;
+}
+
+/// Tries a tile's overlaps and orders, and keeps in `best` what costs less than `least`.
+void rate(const MoveProblem& problem, const Chain& in, const Chain& out, const Extents& extents, float bytes,
+          Tiling& best, float& least) {
+  const Axes<2>& axes = problem.axes;
+  const Costs& costs = problem.width == 1 ? kCostsOfBytes : kCosts;
+  const Runs read(problem, MoveProblem::kIn, in, extents);
+  const Runs write(problem, MoveProblem::kOut, out, extents);
+  const auto tiles_along = [&](int axis, int overlap = 0) {
+    return std::ceil(static_cast<float>(axes.size[axis] - overlap) /
+                     static_cast<float>(extents[axis] - overlap));
+  };
+  int most_overlap = 0;
+  if (write.ragged && write.open >= 0) {
+    const auto steps =
+        static_cast<int>(std::ceil(kSectorBytes * static_cast<float>(extents[write.open]) / write.bytes));
+    if (3 * steps <= extents[write.open]) most_overlap = steps;
+  }
+  for (const int overlap : {most_overlap, 0}) {
+    float moved = bytes;
+    for (int axis = 0; axis < axes.rank; ++axis) moved *= tiles_along(axis, axis == write.open ? overlap : 0);
+    const float repeated = moved / static_cast<float>(axes.count() * problem.width) - 1;
+    const float cost = repeated * kRepeatCost + bytes * costs.tile_byte +
+                       (read.ragged ? costs.ragged_read : costs.read) / read.bytes +
+                       (write.ragged && overlap == 0 ? costs.ragged_write : costs.write) / write.bytes;
+    float following_output = 0;
+    float following_input = 0;
+    if (read.open >= 0 && write.open >= 0 && read.open != write.open) {
+      const auto farness = [&](float tiles) { return std::min(1.0F, tiles * bytes / kFarBytes); };
+      following_output = farness(tiles_along(write.open, overlap)) * costs.far_read / read.bytes;
+      following_input = farness(tiles_along(read.open)) * costs.far_write / write.bytes;
+    }
+    if (const float total = cost + std::min(following_output, following_input); total < least) {
+      least = total;
+      best = {extents, overlap, following_input < following_output,
+              std::clamp(round_up(static_cast<int>(bytes) / kBytesPerThread, kWarp), kMinThreads,
+                         kMaxTransposeThreads)};
+    }
+    if (overlap == 0) break;
+  }
+}
+
+}  // namespace
+
+Chain::Chain(const Axes<2>& axes, int array) {
+  for (int a = axes.rank - 1; a >= 0; --a) {
+    if (axes.stride[array][a] != elements || axes.size[a] == 1) continue;
+    axis[length++] = a;
+    elements *= axes.size[a];
+    a = axes.rank;
+  }
+}
+
+int64_t Chain::run(const Axes<2>& axes, const Extents& extents) const {
+  int64_t product = 1;
+  for (int i = 0; i < length; ++i) {
+    product *= extents[axis[i]];
+    if (extents[axis[i]] < axes.size[axis[i]]) break;
+  }
+  return product;
+}
+
+int Chain::first_open(const Axes<2>& axes, const Extents& extents) const {
+  for (int i = 0; i < length; ++i) {
+    if (extents[axis[i]] < axes.size[axis[i]]) return axis[i];
+  }
+  return -1;
+}
+
+std::optional<Tiling> choose_tiling(const MoveProblem& problem, const Chain& in, const Chain& out,
+                                    const DeviceInfo& device) {
+  const Axes<2>& axes = problem.axes;
+  const int64_t limit = std::clamp<int64_t>(
+      axes.count() * problem.width / (4 * int64_t{device.multiprocessors}), kMinTileBytes, kMaxTileBytes);
+  std::array<Extents, kRunBytes.size()> reads;
+  int read_count = 0;
+  for (const int bytes : kRunBytes) {
+    if (bytes > limit) break;
+    reads[read_count] = cover(problem, in, bytes);
+    if (read_count == 0 || reads[read_count] != reads[read_count - 1]) ++read_count;
+  }
+
+  Tiling best{};
+  float least = std::numeric_limits<float>::infinity();
+  // Writes need longer runs than reads do.
+  for (const int out_bytes : std::span(kRunBytes).subspan(1)) {
+    const Extents write = cover(problem, out, out_bytes);
+    // From the longest input runs that fit, down to the first tile that is too small to keep a block busy.
+    for (int read = read_count - 1; read >= 0; --read) {
+      Extents extents = write;
+      int64_t bytes = problem.width;
+      for (int axis = 0; axis < axes.rank; ++axis)
+        bytes *= extents[axis] = std::max(write[axis], reads[read][axis]);
+      if (bytes > limit) {
+        read_count = read;
+        continue;
+      }
+      if (bytes < std::min<int64_t>(limit / 2, kSmallTileBytes) && read + 1 < read_count) break;
+      rate(problem, in, out, extents, static_cast<float>(bytes), best, least);
+    }
+    if (read_count == 0 || out_bytes >= out.elements * problem.width) break;
+  }
+  return std::isinf(least) ? std::nullopt : std::optional(best);
+}
+
+}  // namespace eaves::cuda

@@ -1,7 +1,0 @@
-#include "cuda/matmul_softmax_tensor.cuh"
-
-namespace eaves::cuda {
-
-template BandKernel tensor_band_kernel<f16>(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
-
-}  // namespace eaves::cuda

@@ -1,0 +1,220 @@
+// Everything that calls the CUDA runtime.
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <mutex>
+#include <new>
+#include <string>
+
+#include "cuda/runtime/runtime.h"
+#include "eaves/error.h"
+
+namespace eaves::cuda {
+namespace {
+
+constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
+constexpr int kPortableCluster = 8;
+constexpr int kMaxThreads = 1024;
+/// Left for the kernels' static shared memory.
+constexpr int kStaticSharedBytes = 16 * 1024;
+
+/// Its attributes tell which of the compiled architectures the driver chose for a device.
+__global__ void probe() {}
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call starts clean
+  if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
+  throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "describe the device");
+  return value;
+}
+
+/// One-off set-up is illegal during graph capture, unless the thread relaxes its capture mode.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+void allow_large_clusters(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allow large clusters");
+}
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserve shared memory");
+}
+
+/// For blocks that each fill a multiprocessor. It is smaller on a partitioned GPU.
+int largest_cluster(int shared_bytes) {
+  const auto* kernel = reinterpret_cast<const void*>(probe);
+  allow_large_clusters(kernel);
+  allow_shared_bytes(kernel, shared_bytes);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(2 * kPortableCluster);
+  config.blockDim = dim3(kMaxThreads);
+  config.dynamicSmemBytes = shared_bytes;
+  int blocks = 1;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "describe the device");
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(blocks, 1, 2 * kPortableCluster))));
+}
+
+DeviceInfo describe(int device) {
+  const RelaxedCapture relaxed;
+  cudaFuncAttributes built{};
+  const cudaError_t status = cudaFuncGetAttributes(&built, probe);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    const std::string needed = std::to_string(10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                                              attribute(cudaDevAttrComputeCapabilityMinor, device));
+    throw DeviceError("this build of eaves covers the GPU architectures " + architectures() +
+                      ", but the device is sm_" + needed + ": rebuild with CUDAARCHS=" + needed +
+                      " in the environment (80 is the oldest that works)");
+  }
+  check(status, "load the kernels");
+  const bool hopper = built.ptxVersion >= 90;
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes;
+  const std::int64_t kilohertz = attribute(cudaDevAttrMemoryClockRate, device);
+  const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
+          .max_shared_bytes = shared_bytes,
+          .max_threads = kMaxThreads,
+          .max_cluster =
+              hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? largest_cluster(shared_bytes) : 1,
+          .dependent_launch = hopper,
+          .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000)};
+}
+
+cudaMemPool_t make_pool(int device) {
+  const RelaxedCapture relaxed;
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location = {cudaMemLocationTypeDevice, device};
+  cudaMemPool_t pool = nullptr;
+  check(cudaMemPoolCreate(&pool, &properties), "create a pool for scratch memory");
+  // Otherwise every synchronisation hands the memory back to the driver.
+  std::uint64_t kept_bytes = 256 << 20;
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes), "set up the scratch pool");
+  return pool;
+}
+
+struct DeviceState {
+  std::once_flag described;
+  std::once_flag pooled;
+  DeviceInfo info{};
+  cudaMemPool_t pool = nullptr;
+};
+
+DeviceState& state_of(Device device) {
+  static std::vector<DeviceState> states([] {
+    int count = 0;
+    check(cudaGetDeviceCount(&count), "find a GPU");
+    return count;
+  }());
+  if (device.index < 0 || device.index >= std::ssize(states)) {
+    throw DeviceError("there is no device cuda:" + std::to_string(device.index) + " among the " +
+                      std::to_string(states.size()) + " found");
+  }
+  return states[device.index];
+}
+
+}  // namespace
+
+std::string architectures() { return EAVES_ARCHITECTURES; }
+
+std::vector<std::string> device_names() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) cudaGetLastError();
+  std::vector<std::string> names;
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device), "describe the device");
+    names.emplace_back(properties.name);
+  }
+  return names;
+}
+
+Queue::Queue(Device device, const Context& context) : device_(device), context_(context) {
+  DeviceState& state = state_of(device);
+  check(cudaGetDevice(&previous_device_), "find the current device");
+  if (previous_device_ != device.index) check(cudaSetDevice(device.index), "select the device");
+  try {
+    std::call_once(state.described, [&] { state.info = describe(device.index); });
+  } catch (...) {
+    cudaSetDevice(previous_device_);
+    throw;
+  }
+  info_ = &state.info;
+}
+
+Queue::~Queue() {
+  if (previous_device_ != device_.index) cudaSetDevice(previous_device_);
+}
+
+void launch_kernel(const void* kernel, const Grid& grid, const Queue& queue, const void* args) {
+  if (grid.blocks > std::numeric_limits<int>::max()) {
+    throw DeviceError("the work needs " + std::to_string(grid.blocks) + " blocks, more than one launch holds");
+  }
+  if (grid.shared_bytes > kSharedBytesWithoutOptIn - kStaticSharedBytes) {
+    allow_shared_bytes(kernel, queue.info().max_shared_bytes);
+  }
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                            .blockDim = dim3(grid.threads),
+                            .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                            .stream = queue.context().stream,
+                            .attrs = attributes,
+                            .numAttrs = 0};
+  if (queue.info().dependent_launch) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > kPortableCluster) allow_large_clusters(kernel);
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  void* parameters[] = {const_cast<void*>(args)};
+  check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
+}
+
+Scratch::Scratch(const Queue& queue, std::size_t bytes) : queue_(queue) {
+  if (bytes == 0) return;
+  const Context& context = queue.context();
+  if (context.allocator != nullptr) {
+    memory_ = context.allocator->allocate(bytes, queue.device(), context.stream);
+    if (memory_ == nullptr) throw std::bad_alloc();
+    return;
+  }
+  DeviceState& state = state_of(queue.device());
+  std::call_once(state.pooled, [&] { state.pool = make_pool(queue.device().index); });
+  check(cudaMallocFromPoolAsync(&memory_, bytes, state.pool, context.stream), "allocate scratch memory");
+}
+
+Scratch::~Scratch() {
+  if (memory_ == nullptr) return;
+  const Context& context = queue_.context();
+  if (context.allocator != nullptr) {
+    context.allocator->deallocate(memory_, queue_.device(), context.stream);
+  } else {
+    cudaFreeAsync(memory_, context.stream);
+  }
+}
+
+}  // namespace eaves::cuda
