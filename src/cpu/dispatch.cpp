@@ -86,24 +86,6 @@ std::string_view instruction_set() {
   }
 // clang-format on
 
-EAVES_DISPATCH(MoveProblem)
-EAVES_DISPATCH(ConcatProblem)
-EAVES_DISPATCH(MapProblem)
-EAVES_DISPATCH(MatvecProblem)
-EAVES_DISPATCH(DotProblem)
-EAVES_DISPATCH(Nrm2Problem)
-EAVES_DISPATCH(SoftmaxProblem)
-EAVES_DISPATCH(SoftmaxBackwardProblem)
-EAVES_DISPATCH(SoftmaxPartialsProblem)
-EAVES_DISPATCH(SoftmaxFinalizeProblem)
-EAVES_DISPATCH(SoftmaxApplyProblem)
-EAVES_DISPATCH(SoftmaxGroupedProblem)
-EAVES_DISPATCH(MatmulSoftmaxProblem)
-EAVES_DISPATCH(MergeProblem)
-EAVES_DISPATCH(RopeProblem)
-EAVES_DISPATCH(RopeTableProblem)
-EAVES_DISPATCH(AppendProblem)
-EAVES_DISPATCH(RmsNormProblem)
-EAVES_DISPATCH(DecodeAttentionProblem)
+EAVES_PROBLEMS(EAVES_DISPATCH)
 
 }  // namespace eaves::cpu

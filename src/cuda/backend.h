@@ -34,24 +34,8 @@ class Queue {
   int previous_device_ = 0;
 };
 
-void run(const MoveProblem& problem, const Queue& queue);
-void run(const ConcatProblem& problem, const Queue& queue);
-void run(const MapProblem& problem, const Queue& queue);
-void run(const MatvecProblem& problem, const Queue& queue);
-void run(const DotProblem& problem, const Queue& queue);
-void run(const Nrm2Problem& problem, const Queue& queue);
-void run(const SoftmaxProblem& problem, const Queue& queue);
-void run(const SoftmaxBackwardProblem& problem, const Queue& queue);
-void run(const SoftmaxPartialsProblem& problem, const Queue& queue);
-void run(const SoftmaxFinalizeProblem& problem, const Queue& queue);
-void run(const SoftmaxApplyProblem& problem, const Queue& queue);
-void run(const SoftmaxGroupedProblem& problem, const Queue& queue);
-void run(const MatmulSoftmaxProblem& problem, const Queue& queue);
-void run(const MergeProblem& problem, const Queue& queue);
-void run(const RopeProblem& problem, const Queue& queue);
-void run(const RopeTableProblem& problem, const Queue& queue);
-void run(const AppendProblem& problem, const Queue& queue);
-void run(const RmsNormProblem& problem, const Queue& queue);
-void run(const DecodeAttentionProblem& problem, const Queue& queue);
+#define EAVES_DECLARE(Problem) void run(const Problem& problem, const Queue& queue);
+EAVES_PROBLEMS(EAVES_DECLARE)
+#undef EAVES_DECLARE
 
 }  // namespace eaves::cuda

@@ -1,25 +1,33 @@
 #pragma once
 
+// clang-format off
+/// Applies a macro to every Problem. Each back end has a `run` for each, or the library does not link.
+#define EAVES_PROBLEMS(apply) \
+  apply(MoveProblem) \
+  apply(ConcatProblem) \
+  apply(MapProblem) \
+  apply(MatvecProblem) \
+  apply(DotProblem) \
+  apply(Nrm2Problem) \
+  apply(SoftmaxProblem) \
+  apply(SoftmaxBackwardProblem) \
+  apply(SoftmaxPartialsProblem) \
+  apply(SoftmaxFinalizeProblem) \
+  apply(SoftmaxApplyProblem) \
+  apply(SoftmaxGroupedProblem) \
+  apply(MatmulSoftmaxProblem) \
+  apply(MergeProblem) \
+  apply(RopeProblem) \
+  apply(RopeTableProblem) \
+  apply(AppendProblem) \
+  apply(RmsNormProblem) \
+  apply(DecodeAttentionProblem)
+// clang-format on
+
 namespace eaves {
 
-struct MoveProblem;
-struct ConcatProblem;
-struct MapProblem;
-struct MatvecProblem;
-struct DotProblem;
-struct Nrm2Problem;
-struct SoftmaxProblem;
-struct SoftmaxBackwardProblem;
-struct SoftmaxPartialsProblem;
-struct SoftmaxFinalizeProblem;
-struct SoftmaxApplyProblem;
-struct SoftmaxGroupedProblem;
-struct MatmulSoftmaxProblem;
-struct MergeProblem;
-struct RopeProblem;
-struct RopeTableProblem;
-struct AppendProblem;
-struct RmsNormProblem;
-struct DecodeAttentionProblem;
+#define EAVES_DECLARE(Problem) struct Problem;
+EAVES_PROBLEMS(EAVES_DECLARE)
+#undef EAVES_DECLARE
 
 }  // namespace eaves

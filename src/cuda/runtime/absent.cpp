@@ -18,24 +18,8 @@ std::vector<std::string> device_names() { return {}; }
 Queue::Queue(Device, const Context&) { refuse(); }
 Queue::~Queue() = default;
 
-void run(const MoveProblem&, const Queue&) { refuse(); }
-void run(const ConcatProblem&, const Queue&) { refuse(); }
-void run(const MapProblem&, const Queue&) { refuse(); }
-void run(const MatvecProblem&, const Queue&) { refuse(); }
-void run(const DotProblem&, const Queue&) { refuse(); }
-void run(const Nrm2Problem&, const Queue&) { refuse(); }
-void run(const SoftmaxProblem&, const Queue&) { refuse(); }
-void run(const SoftmaxBackwardProblem&, const Queue&) { refuse(); }
-void run(const SoftmaxPartialsProblem&, const Queue&) { refuse(); }
-void run(const SoftmaxFinalizeProblem&, const Queue&) { refuse(); }
-void run(const SoftmaxApplyProblem&, const Queue&) { refuse(); }
-void run(const SoftmaxGroupedProblem&, const Queue&) { refuse(); }
-void run(const MatmulSoftmaxProblem&, const Queue&) { refuse(); }
-void run(const MergeProblem&, const Queue&) { refuse(); }
-void run(const RopeProblem&, const Queue&) { refuse(); }
-void run(const RopeTableProblem&, const Queue&) { refuse(); }
-void run(const AppendProblem&, const Queue&) { refuse(); }
-void run(const RmsNormProblem&, const Queue&) { refuse(); }
-void run(const DecodeAttentionProblem&, const Queue&) { refuse(); }
+#define EAVES_REFUSE(Problem) \
+  void run(const Problem&, const Queue&) { refuse(); }
+EAVES_PROBLEMS(EAVES_REFUSE)
 
 }  // namespace eaves::cuda
