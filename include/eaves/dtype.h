@@ -40,11 +40,17 @@ enum class DType : std::uint8_t {
 
 /// The width of one element in bytes.
 constexpr int size_of(DType type) {
-  using enum DType;
-  if (type == e4m3 || type == e5m2 || type == boolean || type == bytes1) return 1;
-  if (type == f16 || type == bf16 || type == bytes2) return 2;
-  if (type == f32 || type == i32 || type == bytes4) return 4;
-  return type == bytes16 ? 16 : 8;
+  // clang-format off
+  switch (type) {
+    using enum DType;
+    case e4m3: case e5m2: case boolean: case bytes1: return 1;
+    case f16: case bf16: case bytes2: return 2;
+    case f32: case i32: case bytes4: return 4;
+    case f64: case i64: case bytes8: return 8;
+    case bytes16: return 16;
+  }
+  // clang-format on
+  return 0;
 }
 
 /// The name that NumPy and PyTorch use, such as "bfloat16".

@@ -2,6 +2,7 @@
 
 // The narrow formats, and the step from a DType to a C++ type.
 
+#include <stdexcept>
 #include <type_traits>
 
 #include "eaves/dtype.h"
@@ -11,11 +12,20 @@ namespace eaves {
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-/// Calls body(std::type_identity<T>{}) for the T among `Types` that has this DType; the last is the default.
+/// ops/ refuses the types that no kernel takes, so reaching this is a fault in eaves.
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_unlisted_type() {
+  throw std::logic_error("eaves: a kernel was given a type that it does not list");
+}
+
+/// Calls body(std::type_identity<T>{}) for the T among `Types` that has this DType.
 template <class First, class... Types, class Body>
 decltype(auto) with_type(DType type, Body&& body) {
-  if constexpr (sizeof...(Types) > 0) {
-    if (type != dtype_of<First>) return with_type<Types...>(type, body);
+  if (type != dtype_of<First>) {
+    if constexpr (sizeof...(Types) > 0) {
+      return with_type<Types...>(type, body);
+    } else {
+      refuse_unlisted_type();
+    }
   }
   return body(std::type_identity<First>{});
 }

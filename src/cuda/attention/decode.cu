@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kAttentionThreads)
 AttentionKernel kernel_for(const DecodeAttentionProblem& problem, const DeviceInfo& device) {
   const auto tensor = tensor_attention_kernel(problem);
   if (tensor && tensor->shared_bytes <= device.max_shared_bytes) return *tensor;
-  return with_type<double, float>(problem.type, []<class C>(std::type_identity<C>) {
+  return with_type<double, float>(compute_type(problem.type), []<class C>(std::type_identity<C>) {
     return AttentionKernel{decode_attention_plain<C>, 1, kPlainFeatures, kPlainRun,
                            PlainBlock<C>::shared_bytes()};
   });

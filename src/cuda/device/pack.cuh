@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/floats.h"
 #include "cuda/device/intrinsics.cuh"
 #include "cuda/plan/integers.h"
 
@@ -35,7 +36,8 @@ void with_width(int width, Body&& body) {
   if (width == 2) return body(std::type_identity<Raw<2>>{});
   if (width == 4) return body(std::type_identity<Raw<4>>{});
   if (width == 8) return body(std::type_identity<Raw<8>>{});
-  body(std::type_identity<Raw<16>>{});
+  if (width == 16) return body(std::type_identity<Raw<16>>{});
+  refuse_unlisted_type();
 }
 
 template <class T, int N = kLanes<T>>
