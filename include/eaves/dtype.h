@@ -21,6 +21,7 @@ struct bf16 {
 };
 
 /// The `bytesN` types stand for any other element of that width, which can only be moved.
+/// `dtype_of` gives bytes1 for a one-byte integer, so name u8 or i8 where its value is meant.
 enum class DType : std::uint8_t {
   e4m3,
   e5m2,
@@ -36,6 +37,8 @@ enum class DType : std::uint8_t {
   bytes4,
   bytes8,
   bytes16,
+  u8,
+  i8,
 };
 
 /// The width of one element in bytes.
@@ -43,7 +46,7 @@ constexpr int size_of(DType type) {
   // clang-format off
   switch (type) {
     using enum DType;
-    case e4m3: case e5m2: case boolean: case bytes1: return 1;
+    case e4m3: case e5m2: case boolean: case bytes1: case u8: case i8: return 1;
     case f16: case bf16: case bytes2: return 2;
     case f32: case i32: case bytes4: return 4;
     case f64: case i64: case bytes8: return 8;

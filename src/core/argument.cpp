@@ -10,7 +10,7 @@ namespace {
 
 std::string list_of(Types types) {
   std::vector<DType> members;
-  for (int code = 0; code <= static_cast<int>(DType::bytes16); ++code) {
+  for (int code = 0; code <= static_cast<int>(DType::i8); ++code) {
     if (types.has(static_cast<DType>(code))) members.push_back(static_cast<DType>(code));
   }
   std::string list;

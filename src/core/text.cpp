@@ -6,9 +6,9 @@
 namespace eaves {
 
 std::string_view name_of(DType type) {
-  constexpr std::array kNames{"float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32",
-                              "float64",       "bool",        "int32",   "int64",    "bytes1",
-                              "bytes2",        "bytes4",      "bytes8",  "bytes16"};
+  constexpr std::array kNames{"float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
+                              "bool",          "int32",       "int64",   "bytes1",   "bytes2",  "bytes4",
+                              "bytes8",        "bytes16",     "uint8",   "int8"};
   const auto index = static_cast<std::size_t>(type);
   return index < kNames.size() ? kNames[index] : "unknown";
 }
