@@ -21,7 +21,15 @@ endif()
 eaves_add_run(gpu eaves_tests gpu)
 eaves_add_run(gpu_graph eaves_tests gpu_graph)
 
+option(EAVES_SANITIZE "Run the plans and the emulated kernels under ASan and UBSan" ON)
+if(EAVES_SANITIZE)
+  # Not pointer-overflow: kernels form addresses outside their arrays that they never use.
+  set(sanitize -fsanitize=address,alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero
+               -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope)
+endif()
+
 add_subdirectory(core)
+add_subdirectory(plan)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(isa sse2 avx2 avx512)

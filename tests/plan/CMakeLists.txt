@@ -1,0 +1,15 @@
+# The plans are plain C++, so they are tested with no GPU and no nvcc. The emulator links the same objects.
+file(GLOB_RECURSE plans CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cpp)
+list(FILTER plans EXCLUDE REGEX "/src/cuda/runtime/")
+add_library(eaves_plans OBJECT ${plans})
+target_link_libraries(eaves_plans PUBLIC eaves_internal)
+target_compile_options(eaves_plans PRIVATE -Og -g1 ${sanitize})
+target_link_options(eaves_plans INTERFACE ${sanitize})
+
+file(GLOB tests CONFIGURE_DEPENDS *.cpp)
+add_executable(eaves_plan_tests ${tests})
+target_include_directories(eaves_plan_tests PRIVATE ..)
+target_compile_options(eaves_plan_tests PRIVATE -Og)
+target_link_libraries(eaves_plan_tests PRIVATE eaves_plans GTest::gtest_main)
+set_target_properties(eaves_plan_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_test(NAME plans COMMAND eaves_plan_tests --gtest_brief=1)
