@@ -1,4 +1,4 @@
-"""Workloads of moves, sums and BLAS."""
+"""Workloads of BLAS."""
 
 from functools import partial
 
@@ -7,62 +7,7 @@ from torch import Tensor
 
 import cublas
 import eaves
-from workload import SHORT_NAMES, Call, Inputs, Shape, Workload, bf16, e4m3, f32, label, random, tensors, wide
-
-
-def column_sum(dtype: torch.dtype, shape: Shape) -> Workload:
-    return Workload(
-        label("column_sum", dtype, shape), tensors(dtype, shape), lambda x: x.sum(0), eaves.column_sum
-    )
-
-
-def add(dtype: torch.dtype, shape: Shape, bias: bool = False, offset: int = 0) -> Workload:
-    def make(device: str) -> Inputs:
-        a, b = tensors(dtype, shape, shape[-1:] if bias else shape)(device)
-        return (a[offset:], b[:-offset]) if offset else (a, b)
-
-    return Workload(
-        label("add", dtype, shape, "misaligned" if offset else "bias" * bias), make, torch.add, eaves.add
-    )
-
-
-def concat(dtype: torch.dtype, shape: Shape, axis: int, sizes: Shape) -> Workload:
-    shapes = [(*shape[:axis], n, *shape[axis + 1 :]) for n in sizes]
-    return Workload(
-        label("concat", dtype, shapes[0], f"axis{axis}+" + "+".join(map(str, sizes[1:]))),
-        tensors(dtype, *shapes),
-        lambda *pieces: torch.cat(pieces, axis),
-        lambda *pieces: eaves.concat(pieces, axis),
-        exact=True,
-    )
-
-
-def permute(dtype: torch.dtype, shape: Shape, axes: Shape) -> Workload:
-    return Workload(
-        label("permute", dtype, shape, "".join(map(str, axes))),
-        tensors(dtype, shape),
-        lambda x: x.permute(axes).contiguous(),
-        lambda x: eaves.permute(x, axes),
-        {"cublas": cublas.transpose} if dtype == f32 and len(shape) == 2 else {},
-        exact=True,
-    )
-
-
-def permute_matrix(m: int, n: int, first: int, second: int) -> Workload:
-    return Workload(
-        label("permute_matrix", bf16, (m, n), "0213_row"),
-        tensors(bf16, (m, n)),
-        lambda x: x.view(-1, first, second, n // second).transpose(1, 2).reshape(m // first * second, -1),
-        lambda x: eaves.permute_matrix(x, "0213_row", (first, second)),
-        exact=True,
-    )
-
-
-def convert(dtype: torch.dtype, n: int, to: torch.dtype) -> Workload:
-    name = label("copy", dtype, (n,), f"to-{SHORT_NAMES[to]}")
-    return Workload(
-        name, tensors(dtype, (n,)), lambda x: x.to(to), lambda x: eaves.copy(x, dtype=to), exact=True
-    )
+from workload import Call, Inputs, Shape, Workload, bf16, e4m3, label, random, tensors, wide
 
 
 def direct(dtype: torch.dtype, routine: Call) -> dict[str, Call]:

@@ -1,11 +1,10 @@
-"""Workloads of rotary embedding and of the rest of a decoder step."""
+"""Workloads of rotary embedding."""
 
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import eaves
 import tile
@@ -116,53 +115,3 @@ def rope_append(tokens: int, q_heads: int, k_heads: int, dim: int) -> Workload:
     name = label("rope_append", bf16, (tokens, q_heads, k_heads, dim))
     moved = 2 * tokens * (q_heads + 2 * k_heads) * dim * bf16.itemsize
     return Workload(name, make, formula, ours, moved=moved, written=(3, 4))
-
-
-def rms_norm(shape: Shape) -> Workload:
-    def liger(x: Tensor, weight: Tensor) -> Tensor:
-        from liger_kernel.ops.rms_norm import rms_norm_forward
-
-        return rms_norm_forward(x, weight, 1e-6, 0.0, "gemma", None)[0]  # "gemma" rounds once
-
-    return Workload(
-        label("rms_norm", bf16, shape),
-        tensors(bf16, shape, shape[-1:]),
-        lambda x, weight: (wide(x) * (wide(x).square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight).to(
-            x.dtype
-        ),
-        eaves.rms_norm,
-        {"eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6), "liger": liger},
-    )
-
-
-def swiglu(shape: Shape) -> Workload:
-    def liger(gate: Tensor, up: Tensor) -> Tensor:
-        from liger_kernel.ops.swiglu import swiglu_forward
-
-        return swiglu_forward(gate, up)[2]
-
-    return Workload(
-        label("swiglu", bf16, shape),
-        tensors(bf16, shape, shape),
-        lambda gate, up: functional.silu(gate) * up,
-        eaves.swiglu,
-        {"liger": liger},
-    )
-
-
-def decode_attention(batch: int, length: int) -> Workload:
-    cache = (batch, length, 8, 128)
-    floats = tensors(bf16, (batch, 32, 128), cache, cache)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, grouped: bool = False) -> Tensor:
-        keys, values = k.transpose(1, 2), v.transpose(1, 2)
-        return functional.scaled_dot_product_attention(q, keys, values, enable_gqa=grouped).flatten(1, 2)
-
-    return Workload(
-        label("decode_attention", bf16, cache),
-        lambda device: (*floats(device), torch.full((batch,), length, device=device)),
-        lambda q, k, v, _: attend(q.unflatten(1, (8, -1)), k, v),
-        lambda *inputs: eaves.decode_attention(*inputs)[0],
-        {"eager-gqa": lambda q, k, v, _: attend(q[:, :, None], k, v, grouped=True)},
-        slack=2e-2,  # tensor cores take the probabilities in bf16
-    )

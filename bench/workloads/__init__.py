@@ -4,10 +4,8 @@ import math
 import random
 from collections.abc import Callable, Iterator
 
-import workloads_blas as blas
-import workloads_rope as rope
-import workloads_softmax as softmax
 from workload import Workload, bf16, e4m3, f16, f32, f64, u8
+from workloads import attention, blas, gate, move, norm, rope, softmax, sums
 
 
 def listed(shrink: int) -> Iterator[Workload]:
@@ -55,26 +53,26 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield softmax.matmul_softmax(bf16, rows(16), 4096, 4096, 128)
 
     for m, n in [(32768, 4096), (2097152, 64), (4096, 50257), (8192, 768)]:
-        yield blas.column_sum(bf16, (rows(m), n))
-    yield blas.column_sum(f32, (rows(16777216), 3))
-    yield blas.add(bf16, (rows(32768), 4096))
-    yield blas.add(bf16, (rows(32768), 4096), bias=True)
-    yield blas.add(f16, (rows(2**27),), offset=1)
-    yield blas.add(bf16, (32, 4096))
+        yield sums.column_sum(bf16, (rows(m), n))
+    yield sums.column_sum(f32, (rows(16777216), 3))
+    yield sums.add(bf16, (rows(32768), 4096))
+    yield sums.add(bf16, (rows(32768), 4096), bias=True)
+    yield sums.add(f16, (rows(2**27),), offset=1)
+    yield sums.add(bf16, (32, 4096))
 
-    yield blas.concat(bf16, (rows(256), 0, 128), 1, (4095, 1))
-    yield blas.concat(bf16, (rows(4096), 128, 0), 2, (128, 64))
-    yield blas.concat(f32, (rows(8388608), 0), 1, (3, 1, 4))
+    yield move.concat(bf16, (rows(256), 0, 128), 1, (4095, 1))
+    yield move.concat(bf16, (rows(4096), 128, 0), 2, (128, 64))
+    yield move.concat(f32, (rows(8388608), 0), 1, (3, 1, 4))
     for dtype in (u8, bf16, f32):
-        yield blas.permute(dtype, (rows(16384), 8192), (1, 0))
-    yield blas.permute(bf16, (rows(16384) - 1, 8193), (1, 0))
-    yield blas.permute(bf16, (8, rows(4096), 32, 128), (0, 2, 1, 3))
-    yield blas.permute(bf16, (8, rows(4096), 3, 16, 64), (2, 0, 3, 1, 4))
-    yield blas.permute(f16, (rows(128), 256, 56, 56), (0, 2, 3, 1))
-    yield blas.permute(u8, (rows(256), 512, 512, 3), (0, 3, 1, 2))
-    yield blas.permute(f32, (rows(32), 15, 15, 32, 15, 15), (5, 4, 3, 2, 1, 0))
-    yield blas.permute_matrix(rows(32768), 4096, 8, 16)
-    yield blas.convert(bf16, rows(2**27), e4m3)
+        yield move.permute(dtype, (rows(16384), 8192), (1, 0))
+    yield move.permute(bf16, (rows(16384) - 1, 8193), (1, 0))
+    yield move.permute(bf16, (8, rows(4096), 32, 128), (0, 2, 1, 3))
+    yield move.permute(bf16, (8, rows(4096), 3, 16, 64), (2, 0, 3, 1, 4))
+    yield move.permute(f16, (rows(128), 256, 56, 56), (0, 2, 3, 1))
+    yield move.permute(u8, (rows(256), 512, 512, 3), (0, 3, 1, 2))
+    yield move.permute(f32, (rows(32), 15, 15, 32, 15, 15), (5, 4, 3, 2, 1, 0))
+    yield move.permute_matrix(rows(32768), 4096, 8, 16)
+    yield move.convert(bf16, rows(2**27), e4m3)
 
     for shape in [(4096, 4096), (14336, 4096), (4096, 14336), (rows(128256), 4096)]:
         yield blas.gemv(bf16, shape)
@@ -87,10 +85,10 @@ def listed(shrink: int) -> Iterator[Workload]:
     for dtype, n in [(e4m3, rows(2**28)), (bf16, rows(2**27)), (f64, rows(2**26)), (f32, 2**16)]:
         yield from blas.level_one(dtype, n)
 
-    yield rope.rms_norm((rows(32768), 4096))
-    yield rope.swiglu((rows(32768), 4096))
-    yield rope.decode_attention(rows(32), 4096)
-    yield rope.decode_attention(1, 4096)
+    yield norm.rms_norm((rows(32768), 4096))
+    yield gate.swiglu((rows(32768), 4096))
+    yield attention.decode_attention(rows(32), 4096)
+    yield attention.decode_attention(1, 4096)
 
 
 def drawn(seed: int, shrink: int) -> Iterator[Workload]:
@@ -108,19 +106,19 @@ def drawn(seed: int, shrink: int) -> Iterator[Workload]:
 
     for _ in range(4):
         yield softmax.softmax(rng.choice(floats), matrix(8, 200_000))
-        yield blas.column_sum(rng.choice(floats), matrix(2, 200_000))
+        yield sums.column_sum(rng.choice(floats), matrix(2, 200_000))
         yield blas.gemv(rng.choice(floats), matrix(16, 200_000), transposed=rng.random() < 0.5)
         shape = [size(2, 200) for _ in range(rng.randint(1, 3))]
         shape.insert(rng.randint(0, len(shape)), max(2, elements // math.prod(shape)))
         axes = list(range(len(shape)))
         while axes == sorted(axes):
             rng.shuffle(axes)
-        yield blas.permute(rng.choice((u8, bf16, f32)), shape, axes)
+        yield move.permute(rng.choice((u8, bf16, f32)), shape, axes)
     for _ in range(2):
         widths = [size(1, 2000) for _ in range(rng.randint(2, 5))]
-        yield blas.concat(rng.choice(floats), (elements // sum(widths), 0), 1, widths)
+        yield move.concat(rng.choice(floats), (elements // sum(widths), 0), 1, widths)
         rows = matrix(3, 50_000)
-        yield blas.add(rng.choice(floats), rows, bias=True)
+        yield sums.add(rng.choice(floats), rows, bias=True)
         dim, k_heads = rng.choice((40, 64, 72, 96, 128, 256)), rng.choice((1, 2, 3, 8))
         q_heads = k_heads * rng.choice((1, 4, 7))
         heads = (4, q_heads, k_heads, elements // (4 * dim * (q_heads + k_heads)), dim)
@@ -135,9 +133,9 @@ def square(elements: int) -> tuple[int, int]:
 
 # Each makes a bf16 workload that moves about so many bytes. Both sides of a matrix grow, so plans change.
 SWEPT: dict[str, Callable[[int], Workload]] = {
-    "add": lambda moved: blas.add(bf16, (moved // 6 // 8 * 8,)),
-    "transpose": lambda moved: blas.permute(bf16, square(moved // 4), (1, 0)),
-    "column_sum": lambda moved: blas.column_sum(bf16, square(moved // 2)),
+    "add": lambda moved: sums.add(bf16, (moved // 6 // 8 * 8,)),
+    "transpose": lambda moved: move.permute(bf16, square(moved // 4), (1, 0)),
+    "column_sum": lambda moved: sums.column_sum(bf16, square(moved // 2)),
     "softmax, square": lambda moved: softmax.softmax(bf16, square(moved // 4)),
     "softmax, 8 rows": lambda moved: softmax.softmax(bf16, (8, moved // 32)),
     "rope": lambda moved: rope.rope(bf16, (1, 6, 2, moved // 4096, 128), "bshd"),
