@@ -1,5 +1,6 @@
 """The operators under torch.compile and PyTorch's other tracers."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -32,13 +33,33 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def forms_of(case, dtype):
-    """The case's arguments, and the same with `out`."""
-    arguments = case.make(Draw(dtype))
+def forms_of(case, arguments):
+    """The arguments, and the same with `out`."""
     if not case.takes_out:
         return [arguments]
     out = each_array(case.function(**each_array(arguments, torch.clone)), torch.zeros_like)
     return [arguments, each_array(arguments, torch.clone) | {"out": out}]
+
+
+def doubled(arguments, sizes):
+    """Every axis of one of these sizes is repeated, and the axes keep their order in memory."""
+
+    def grow(x):
+        larger = x.repeat([2 if size in sizes else 1 for size in x.shape]) if x.ndim else x
+        return torch.empty_permuted(larger.shape, x.dim_order(), dtype=x.dtype).copy_(larger)
+
+    return each_array(arguments, grow)
+
+
+def at_other_sizes(case, arguments):
+    """Doubles as many of the sizes as the operation allows. 0 and 1 stay, since PyTorch specialises on them."""
+    sizes = set()
+    for size in sorted({size for x in arrays_in(arguments) for size in x.shape if size > 1}):
+        with contextlib.suppress(ValueError):
+            case.function(**doubled(arguments, sizes | {size}))
+            sizes.add(size)
+    assert sizes
+    return doubled(arguments, sizes)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -47,29 +68,36 @@ def test_fullgraph_with_dynamic_shapes(case):
     compiled = torch.compile(
         lambda forms: [function(**f) for f in forms], backend="aot_eager", fullgraph=True, dynamic=True
     )
-    forms = forms_of(case, torch.bfloat16)
-    if isinstance(out := forms[-1].get("out"), tuple):
-        forms.append(forms[0] | {"out": (None, out[1])})
-    eager, traced = each_array(forms, torch.clone), each_array(forms, torch.clone)
-    expected, results = [function(**form) for form in eager], compiled(traced)
-    for got, want in zip(arrays_in([results, traced]), arrays_in([expected, eager]), strict=True):
-        assert same_bits(got, want)
+    first = case.make(Draw(torch.bfloat16))
+    for arguments, stance in [(first, "default"), (at_other_sizes(case, first), "fail_on_recompile")]:
+        forms = forms_of(case, arguments)
+        if isinstance(out := forms[-1].get("out"), tuple):
+            forms.append(forms[0] | {"out": (None, *out[1:])})
+        eager, traced = each_array(forms, torch.clone), each_array(forms, torch.clone)
+        with torch.compiler.set_stance(stance):
+            expected, results = [function(**form) for form in eager], compiled(traced)
+        for got, want in zip(arrays_in([results, traced]), arrays_in([expected, eager]), strict=True):
+            assert same_bits(got, want)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_opcheck(case):
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    for form in forms_of(case, torch.float32):
+    for form in forms_of(case, case.make(Draw(torch.float32))):
         with Recorder() as recorder:
-            case.function(**form)
+            result = case.function(**form)
         [(operator, args)] = recorder.calls
         if "out" not in form:
             for x in arrays_in([form[name] for name in case.differentiable.split()]):
                 x.requires_grad_()
             assert any(x.requires_grad for x in arrays_in(args)) == bool(case.differentiable)
-        if any(x.element_size() == 1 and x.is_floating_point() for x in arrays_in(form)) or "fp8" in case.name:
-            checks = checks[1:3]  # the others compare values with operations that PyTorch lacks for fp8
+        checks = ["test_autograd_registration", "test_faketensor"]
+        # These two compare values with operations that PyTorch lacks for fp8: the arguments, and the results.
+        checks += ["test_schema"] * (not has_fp8(args)) + ["test_aot_dispatch_dynamic"] * (not has_fp8(result))
         assert set(torch.library.opcheck(operator, args, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def has_fp8(value):
+    return any(x.element_size() == 1 and x.is_floating_point() for x in arrays_in(value))
 
 
 def test_one_graph_serves_every_size():
