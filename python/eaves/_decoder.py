@@ -1,8 +1,10 @@
 """The rest of a language model's decode step."""
 
-from eaves._dispatch import Array, run
+from eaves._dispatch import run
+from eaves._table import Arguments, Array, Result, compute_type, like, operation
 
 
+@operation(lambda a: like(a.x), writes="residual")
 def rms_norm(
     x: Array, weight: Array, *, eps: float = 1e-6, residual: Array | None = None, out: Array | None = None
 ) -> Array:
@@ -13,11 +15,18 @@ def rms_norm(
     return run("rms_norm", x, weight, eps, residual, out)
 
 
+@operation(lambda a: like(a.gate))
 def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
     """`silu(gate) * up`. `out` may be gate or up."""
     return run("swiglu", gate, up, out)
 
 
+def attended(a: Arguments) -> list[Result]:
+    heads = a.q.shape[:2]
+    return [Result([*heads, a.v_cache.shape[-1]], a.q.dtype), Result(heads, compute_type(a.q))]
+
+
+@operation(attended)
 def decode_attention(
     q: Array,
     k_cache: Array,

@@ -1,15 +1,9 @@
 """Sends a call straight to C++ or, if PyTorch has to see it, through PyTorch's dispatcher."""
 
 import sys
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from eaves._native import operations
-
-Array = TypeVar("Array")
-"""A torch.Tensor, a numpy.ndarray or a cupy.ndarray."""
-
-DType: TypeAlias = Any
-"""The array library's own type, or a name such as "bfloat16"."""
 
 
 def run(name: str, *arguments: Any) -> Any:

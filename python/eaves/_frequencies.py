@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from eaves import _config
-from eaves._dispatch import Array, DType, run
+from eaves._dispatch import run
 from eaves._native import Frequencies
+from eaves._table import Arguments, Array, DType, Result, operation
 
 if TYPE_CHECKING:
     import numpy as np
@@ -67,13 +68,17 @@ class RopeFrequencies:
 
     def table(self, positions: Array, *, dtype: DType = "float32") -> tuple[Array, Array]:
         """(cos, sin) for `rope`, each of shape `positions.shape + (R/2,)`, less the leading 3 with sections."""
-        return run("rope_table", self, positions, dtype)
+        return rope_table(self, positions, dtype)
 
     def __repr__(self) -> str:
         return f"<RopeFrequencies R={self.rotary_dim} amplitude={self.amplitude} sections={self.sections}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode, (self._encoded,)
+
+    @staticmethod
+    def _decode(encoded: str) -> RopeFrequencies:
+        return decode(encoded)
 
     @classmethod
     def _of(cls, native: Frequencies) -> RopeFrequencies:
@@ -89,6 +94,16 @@ class RopeFrequencies:
         self._rotary_dim = 2 * len(values)
         self._sections = None if sections is None else tuple(sections)
         self._encoded = json.dumps([values, self._amplitude, sections, native.sections_interleaved()])
+
+
+def tables(a: Arguments) -> list[Result]:
+    tokens = a.positions.shape[1 if a.frequencies.sections else 0 :]
+    return [Result([*tokens, a.frequencies.rotary_dim // 2], a.dtype or "float32")] * 2
+
+
+@operation(tables)
+def rope_table(frequencies: RopeFrequencies, positions: Array, dtype: DType) -> tuple[Array, Array]:
+    return run("rope_table", frequencies, positions, dtype)
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,12 +2,18 @@
 
 from typing import Any, Literal, TypeAlias
 
-from eaves._dispatch import Array, run
+from eaves._dispatch import run
 from eaves._frequencies import RopeFrequencies
+from eaves._table import Arguments, Array, Result, like, operation
 
 Layout: TypeAlias = Literal["bhsd", "bshd", "thd"]
 
 
+def rotated(a: Arguments) -> list[Result | None]:
+    return [like(a.q), None if a.k is None else like(a.k)]
+
+
+@operation(rotated)
 def rope(
     q: Array,
     k: Array | None,
@@ -34,6 +40,7 @@ def rope(
     return run("rope", q, k, cos, sin, layout, positions, rotary_dim, interleaved, backward, out)
 
 
+@operation(rotated)
 def rope_at(
     q: Array,
     k: Array | None,
@@ -52,6 +59,7 @@ def rope_at(
     return run("rope_at", q, k, frequencies, positions, layout, interleaved, backward, out)
 
 
+@operation(writes="k_cache v_cache")
 def append_kv(
     k: Array,
     v: Array,
@@ -69,6 +77,7 @@ def append_kv(
     run("append_kv", k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
 
+@operation(lambda a: like(a.q), writes="k_cache v_cache")
 def rope_append(
     q: Array,
     k: Array,

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from eaves._dispatch import Array, DType, run
+from eaves._dispatch import run
+from eaves._table import Arguments, Array, DType, Result, broadcast, compute_type, like, operation, without
 
 
+@operation(lambda a: like(a.x, a.dtype))
 def softmax(
     x: Array,
     axis: int = -1,
@@ -27,6 +29,7 @@ def softmax(
     return run("softmax", x, axis, scale, mask, causal, lengths, dtype, out)
 
 
+@operation(lambda a: like(a.x, a.dtype))
 def log_softmax(
     x: Array,
     axis: int = -1,
@@ -42,6 +45,7 @@ def log_softmax(
     return run("log_softmax", x, axis, scale, mask, causal, lengths, dtype, out)
 
 
+@operation(lambda a: Result(without(a.x.shape, a.axis), a.dtype or compute_type(a.x)))
 def logsumexp(
     x: Array,
     axis: int = -1,
@@ -57,6 +61,7 @@ def logsumexp(
     return run("logsumexp", x, axis, scale, mask, causal, lengths, dtype, out)
 
 
+@operation(lambda a: like(a.y))
 def softmax_backward(
     y: Array, dy: Array, axis: int = -1, *, scale: float = 1.0, out: Array | None = None
 ) -> Array:
@@ -64,6 +69,12 @@ def softmax_backward(
     return run("softmax_backward", y, dy, axis, scale, out)
 
 
+def partials(a: Arguments) -> list[Result]:
+    *batch, rows, columns = a.x.shape
+    return [Result([*batch, (columns + a.tile - 1) // a.tile, rows], compute_type(a.x))] * 2
+
+
+@operation(partials)
 def softmax_partials(
     x: Array, tile: int = 128, *, scale: float = 1.0, out: tuple[Array | None, Array | None] | None = None
 ) -> tuple[Array, Array]:
@@ -74,6 +85,7 @@ def softmax_partials(
     return run("softmax_partials", x, tile, scale, out)
 
 
+@operation(lambda a: [Result(without(a.peak.shape, -2), compute_type(a.peak))] * 2)
 def softmax_finalize(
     peak: Array, total: Array, *, out: tuple[Array | None, Array | None] | None = None
 ) -> tuple[Array, Array]:
@@ -84,6 +96,7 @@ def softmax_finalize(
     return run("softmax_finalize", peak, total, out)
 
 
+@operation(lambda a: like(a.x, a.dtype))
 def softmax_apply(
     x: Array, peak: Array, inverse: Array, *, scale: float = 1.0, dtype: DType = None, out: Array | None = None
 ) -> Array:
@@ -91,6 +104,7 @@ def softmax_apply(
     return run("softmax_apply", x, peak, inverse, scale, dtype, out)
 
 
+@operation(writes="peak total")
 def softmax_finalize_grouped(
     peak: Array, total: Array, sizes: Array, peak_offsets: Array, total_offsets: Array, tile: int = 128
 ) -> None:
@@ -101,6 +115,11 @@ def softmax_finalize_grouped(
     run("softmax_finalize_grouped", peak, total, sizes, peak_offsets, total_offsets, tile)
 
 
+def scores(a: Arguments) -> Result:
+    return Result([*broadcast(a.a.shape[:-2], a.b.shape[:-2]), a.a.shape[-2], a.b.shape[-1]], a.a.dtype)
+
+
+@operation(scores)
 def matmul_softmax(
     a: Array,
     b: Array,
@@ -115,6 +134,14 @@ def matmul_softmax(
     return run("matmul_softmax", a, b, scale, mask, causal, lengths, out)
 
 
+def merged(a: Arguments) -> list[Result]:
+    listed = isinstance(a.values, Sequence)
+    widest = sorted(a.values, key=lambda part: part.dtype.itemsize)[-1] if listed else a.values
+    shape = widest.shape if listed else widest.shape[1:]
+    return [Result(shape, widest.dtype), Result(shape[:-1], compute_type(widest))]
+
+
+@operation(merged)
 def merge_attention(
     values: Array | Sequence[Array],
     lse: Array | Sequence[Array],

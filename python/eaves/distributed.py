@@ -10,13 +10,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-import eaves
+from eaves import _blas, _move, _softmax, _sum
+from eaves._table import DType
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup
-
-    from eaves._dispatch import DType
 
 __all__ = ["column_sum", "dot", "logsumexp", "merge_attention", "nrm2", "softmax"]
 
@@ -27,18 +26,18 @@ def softmax(
     """This rank's shard of the softmax of `scale * x`, where `axis` is the sharded one."""
     _admit("softmax", x=x)
     rows = _rows("softmax", x, axis)
-    dtype = eaves.softmax(x.new_empty(0), dtype=dtype).dtype  # refuses a bad one before the collective
+    dtype = _softmax.softmax(x.new_empty(0), dtype=dtype).dtype  # refuses a bad one before the collective
     peak, total = _gathered_partials(rows, scale, group)
-    peak, inverse = eaves.softmax_finalize(peak, total)
+    peak, inverse = _softmax.softmax_finalize(peak, total)
     result = x.new_empty(x.shape, dtype=dtype)
-    eaves.softmax_apply(rows, peak, inverse, scale=scale, out=_rows("softmax", result, axis))
+    _softmax.softmax_apply(rows, peak, inverse, scale=scale, out=_rows("softmax", result, axis))
     return result
 
 
 def logsumexp(x: Tensor, axis: int = -1, *, scale: float = 1.0, group: ProcessGroup | None = None) -> Tensor:
     """The logsumexp of `scale * x` over the sharded `axis`, which is dropped, in the compute type."""
     _admit("logsumexp", x=x)
-    return eaves.logsumexp(_gathered(eaves.logsumexp(x, axis, scale=scale), group), 0)
+    return _softmax.logsumexp(_gathered(_softmax.logsumexp(x, axis, scale=scale), group), 0)
 
 
 def merge_attention(
@@ -60,28 +59,28 @@ def merge_attention(
         return [data[..., at : at + x.nbytes].view(x.dtype).view(data.shape[:-1] + x.shape) for x, at in fields]
 
     for source, field in zip((value, lse), unpacked(packet), strict=True):
-        eaves.copy(source, out=field)
+        _move.copy(source, out=field)
     values, sums = unpacked(_gathered(packet, group))
-    return eaves.merge_attention(values, sums, base=base)
+    return _softmax.merge_attention(values, sums, base=base)
 
 
 def dot(x: Tensor, y: Tensor, *, group: ProcessGroup | None = None) -> Tensor:
     """The dot product of two vectors that are sharded alike, as a 0-d tensor of the compute type."""
     _admit("dot", x=x, y=y)
-    return eaves.column_sum(_gathered(eaves.dot(x, y), group)[:, None])[0]
+    return _sum.column_sum(_gathered(_blas.dot(x, y), group)[:, None])[0]
 
 
 def nrm2(x: Tensor, *, group: ProcessGroup | None = None) -> Tensor:
     """The Euclidean norm of a sharded vector, as a 0-d tensor of the compute type."""
     _admit("nrm2", x=x)
-    return eaves.nrm2(_gathered(eaves.nrm2(x), group))
+    return _blas.nrm2(_gathered(_blas.nrm2(x), group))
 
 
 def column_sum(x: Tensor, *, dtype: DType = None, group: ProcessGroup | None = None) -> Tensor:
     """The sum over every axis but the last of an array whose rows are sharded, rounded once."""
     _admit("column_sum", x=x)
-    partial = eaves.column_sum(x, dtype="float64" if x.element_size() == 8 else "float32")
-    return eaves.column_sum(
+    partial = _sum.column_sum(x, dtype="float64" if x.element_size() == 8 else "float32")
+    return _sum.column_sum(
         _gathered(partial, group), dtype=dtype or ("float32" if x.element_size() == 1 else x.dtype)
     )
 
@@ -121,7 +120,7 @@ def _gathered_partials(rows: Tensor, scale: float, group: ProcessGroup | None) -
     if rows.shape[-1] == 0:
         own[0], own[1] = -math.inf, 0
     else:
-        eaves.softmax_partials(rows, rows.shape[-1], scale=scale, out=(own[0], own[1]))
+        _softmax.softmax_partials(rows, rows.shape[-1], scale=scale, out=(own[0], own[1]))
     return _gathered(own.squeeze(-2), group).movedim(0, -2).unbind(0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from eaves._torch.gradients import GRADIENTS, Outline
-from eaves._torch.signatures import Arguments, tensors_in
+from eaves._torch.signatures import Named, tensors_in
 
 
 def wanted_gradients(name: str, named: dict[str, Any], writes: bool) -> list[str]:
@@ -72,7 +72,7 @@ class Eaves(torch.autograd.Function):
                 return [restore(item) for item in value]
             return saved[value.saved] if isinstance(value, Outline) and value.saved is not None else value
 
-        arguments = Arguments({argument: restore(value) for argument, value in ctx.outlines.items()})
+        arguments = Named({argument: restore(value) for argument, value in ctx.outlines.items()})
         found = GRADIENTS[ctx.operation].formula(arguments, set(ctx.wanted), *incoming)
         outgoing: list[Tensor] = []
         for argument in ctx.wanted:

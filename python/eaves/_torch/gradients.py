@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import eaves
-from eaves._torch.signatures import Arguments, compute_type
+from eaves._table import Arguments, compute_type, ops
 
 Found = dict[str, Any]
 Formula = Callable[..., Found]
@@ -48,7 +47,7 @@ def gradient(name: str, **keeps: str) -> Callable[[Formula], Formula]:
 
 
 def wide(x: Tensor) -> Tensor:
-    return x.to(compute_type(x))
+    return x.to(getattr(torch, compute_type(x)))
 
 
 def only(wanted: set[str], **formulas: Callable[[], Any]) -> Found:
@@ -63,7 +62,7 @@ def plain(scalar: Any) -> Any:
 def copy(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return only(
         wanted,
-        x=lambda: g if a.alpha is None else eaves.copy(g, dtype=a.x.dtype, alpha=a.alpha),
+        x=lambda: g if a.alpha is None else ops.copy(g, dtype=a.x.dtype, alpha=a.alpha),
         alpha=lambda: (wide(g) * wide(a.x)).sum().reshape(a.alpha.shape),
     )
 
@@ -71,12 +70,12 @@ def copy(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 @gradient("permute", x="")
 def permute(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     axes = [axis % g.ndim for axis in a.axes]
-    return {"x": eaves.permute(g, [axes.index(axis) for axis in range(g.ndim)])}
+    return {"x": ops.permute(g, [axes.index(axis) for axis in range(g.ndim)])}
 
 
 @gradient("permute_matrix", x="")
 def permute_matrix(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    return {"x": eaves.permute_matrix(g, a.layout, a.sizes, inverse=not a.inverse)}
+    return {"x": ops.permute_matrix(g, a.layout, a.sizes, inverse=not a.inverse)}
 
 
 @gradient("concat", arrays="")
@@ -92,7 +91,7 @@ def add(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     def summed_to(shape: torch.Size) -> Tensor:
         if shape == g.shape:
             return g
-        return eaves.column_sum(g) if shape == g.shape[-1:] else wide(g).sum_to_size(shape)
+        return ops.column_sum(g) if shape == g.shape[-1:] else wide(g).sum_to_size(shape)
 
     return {name: summed_to(getattr(a, name).shape) for name in wanted}
 
@@ -105,7 +104,7 @@ def column_sum(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 def through_softmax(y: Tensor, g: Tensor, axis: int, scale: float) -> Tensor:
     if torch.is_grad_enabled() or y.element_size() == 1:  # the kernel has no gradient, and no fp8 input
         return scale * wide(y) * (wide(g) - (wide(y) * wide(g)).sum(axis, keepdim=True))
-    return eaves.softmax_backward(y, g, axis, scale=scale)
+    return ops.softmax_backward(y, g, axis, scale=scale)
 
 
 def from_scores(a: Arguments, wanted: set[str], scores: Tensor) -> Found:
@@ -129,7 +128,7 @@ def log_softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 @gradient("logsumexp", x="x mask lengths", mask="x mask lengths")
 def logsumexp(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     hiding = {"mask": a.mask, "causal": a.causal, "lengths": a.lengths}
-    y = eaves.softmax(a.x, a.axis, scale=a.scale, dtype=compute_type(a.x), **hiding)
+    y = ops.softmax(a.x, a.axis, scale=a.scale, dtype=compute_type(a.x), **hiding)
     return from_scores(a, wanted, y * wide(g).unsqueeze(a.axis))
 
 
@@ -151,7 +150,7 @@ def merge_attention(a: Arguments, wanted: set[str], g: Tensor, g_lse: Tensor) ->
 
     lse = stacked(a.lse)
     filled = ~lse.isinf()
-    weights = eaves.softmax(lse, 0, scale=math.log(a.base), mask=filled)
+    weights = ops.softmax(lse, 0, scale=math.log(a.base), mask=filled)
 
     def to_lse() -> Tensor:
         pull = (stacked(a.values).where(filled[..., None], 0) * wide(g)).sum(-1)
@@ -162,7 +161,7 @@ def merge_attention(a: Arguments, wanted: set[str], g: Tensor, g_lse: Tensor) ->
 
 @gradient("gemv", a="x alpha row_scale", x="a alpha row_scale", alpha="a x row_scale", row_scale="a x alpha")
 def gemv(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    g = g.to(compute_type(a.a))
+    g = g.to(getattr(torch, compute_type(a.a)))
 
     def rows() -> Tensor:
         return g * plain(a.alpha) if a.row_scale is None else g * plain(a.alpha) * a.row_scale
@@ -170,17 +169,17 @@ def gemv(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return only(
         wanted,
         a=lambda: torch.outer(rows(), wide(a.x)),
-        x=lambda: eaves.gemv(a.a.mT, rows()),
+        x=lambda: ops.gemv(a.a.mT, rows()),
         alpha=lambda: (
-            (g * eaves.gemv(a.a, a.x, row_scale=a.row_scale, dtype=g.dtype)).sum().reshape(a.alpha.shape)
+            (g * ops.gemv(a.a, a.x, row_scale=a.row_scale, dtype=g.dtype)).sum().reshape(a.alpha.shape)
         ),
-        row_scale=lambda: g * eaves.gemv(a.a, a.x, alpha=a.alpha, dtype=g.dtype),
+        row_scale=lambda: g * ops.gemv(a.a, a.x, alpha=a.alpha, dtype=g.dtype),
     )
 
 
 @gradient("dot", x="y", y="x")
 def dot(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    return only(wanted, x=lambda: eaves.copy(a.y, alpha=g), y=lambda: eaves.copy(a.x, alpha=g))
+    return only(wanted, x=lambda: ops.copy(a.y, alpha=g), y=lambda: ops.copy(a.x, alpha=g))
 
 
 @gradient("nrm2", x="x result")
@@ -197,7 +196,7 @@ def rms_norm(a: Arguments, wanted: set[str], g: Tensor) -> Found:
         pull = wide(g) * wide(a.weight)
         return inverse * (pull - unit * (pull * unit).mean(-1, keepdim=True))
 
-    return only(wanted, x=to_x, weight=lambda: eaves.column_sum(wide(g) * unit))
+    return only(wanted, x=to_x, weight=lambda: ops.column_sum(wide(g) * unit))
 
 
 @gradient("swiglu", gate="gate up", up="gate")
@@ -206,7 +205,7 @@ def swiglu(a: Arguments, wanted: set[str], g: Tensor) -> Found:
         opening = wide(a.gate).sigmoid()
         return wide(g) * wide(a.up) * opening * (1 + wide(a.gate) * (1 - opening))
 
-    return only(wanted, gate=to_gate, up=lambda: eaves.swiglu(a.gate, g))
+    return only(wanted, gate=to_gate, up=lambda: ops.swiglu(a.gate, g))
 
 
 def turned_back(rotate: Any, a: Arguments, g_q: Tensor, g_k: Tensor, *angles: Any, **options: Any) -> Found:
@@ -217,9 +216,9 @@ def turned_back(rotate: Any, a: Arguments, g_q: Tensor, g_k: Tensor, *angles: An
 
 @gradient("rope", q="cos sin positions", k="cos sin positions")
 def rope(a: Arguments, wanted: set[str], g_q: Tensor, g_k: Tensor) -> Found:
-    return turned_back(eaves.rope, a, g_q, g_k, a.cos, a.sin, positions=a.positions, rotary_dim=a.rotary_dim)
+    return turned_back(ops.rope, a, g_q, g_k, a.cos, a.sin, positions=a.positions, rotary_dim=a.rotary_dim)
 
 
 @gradient("rope_at", q="positions", k="positions")
 def rope_at(a: Arguments, wanted: set[str], g_q: Tensor, g_k: Tensor) -> Found:
-    return turned_back(eaves.rope_at, a, g_q, g_k, a.frequencies, a.positions)
+    return turned_back(ops.rope_at, a, g_q, g_k, a.frequencies, a.positions)
