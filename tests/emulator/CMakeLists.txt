@@ -3,7 +3,7 @@ list(FILTER kernels EXCLUDE REGEX "/src/cuda/runtime/")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
 # This folder comes first, so that its cuda/device/intrinsics.cuh hides the real one.
-add_library(eaves_emulator OBJECT fiber.cpp matrices.cpp runtime.cpp threads.cpp)
+add_library(eaves_emulator OBJECT fiber.cpp global_memory.cpp launch_log.cpp matrices.cpp runtime.cpp threads.cpp)
 target_include_directories(eaves_emulator BEFORE PUBLIC .)
 target_link_libraries(eaves_emulator PUBLIC eaves_internal)
 
@@ -13,16 +13,19 @@ target_link_libraries(eaves_emulated_kernels PRIVATE eaves_emulator)
 target_compile_options(eaves_emulated_kernels PRIVATE -Og -g1 -fno-strict-aliasing -Wno-unknown-pragmas
                                                       -Wno-uninitialized)
 
-add_executable(eaves_emulated_tests emulator_test.cpp targets.cpp $<TARGET_OBJECTS:eaves_ops> $<TARGET_OBJECTS:eaves_cpu>)
+add_executable(eaves_emulated_tests early_access_test.cpp emulator_test.cpp targets.cpp $<TARGET_OBJECTS:eaves_ops>
+                                    $<TARGET_OBJECTS:eaves_cpu>)
 target_link_libraries(eaves_emulated_tests PRIVATE eaves_test_bodies eaves_emulated_kernels eaves_emulator
                                                    eaves_plans OpenMP::OpenMP_CXX)
 set_target_properties(eaves_emulated_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 if(EAVES_SANITIZE)
   target_compile_options(eaves_emulated_kernels PRIVATE ${sanitize})
+  set_source_files_properties(early_access_test.cpp PROPERTIES COMPILE_OPTIONS "-Og;${sanitize}")
   target_compile_definitions(eaves_emulator PRIVATE EAVES_SANITIZE)
 endif()
 
 foreach(device tiny tiny_no_clusters h100)
-  eaves_add_run(emulated_${device} eaves_emulated_tests ${device})
+  eaves_add_run(emulated_${device} eaves_emulated_tests ${device}
+                EAVES_LAUNCH_LOG=${CMAKE_CURRENT_BINARY_DIR}/${device}.launches)
 endforeach()

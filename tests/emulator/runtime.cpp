@@ -2,7 +2,6 @@
 
 #include "cuda/runtime/runtime.h"
 
-#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <mutex>
@@ -11,6 +10,7 @@
 
 #include "eaves/error.h"
 #include "emulator.h"
+#include "global_memory.h"
 #include "threads.h"
 
 namespace eaves::emulator {
@@ -60,7 +60,7 @@ Scratch::Scratch(const Queue& queue, std::size_t bytes) : queue_(queue) {
   if (bytes == 0) return;
   const Context& context = queue.context();
   memory_ = context.allocator != nullptr ? context.allocator->allocate(bytes, queue.device(), context.stream)
-                                         : std::malloc(bytes);
+                                         : emulator::allocate_global(bytes);
   if (memory_ == nullptr) throw std::bad_alloc();
   std::memset(memory_, emulator::kPoison, bytes);
 }
@@ -71,7 +71,7 @@ Scratch::~Scratch() {
   if (context.allocator != nullptr) {
     context.allocator->deallocate(memory_, queue_.device(), context.stream);
   } else {
-    std::free(memory_);
+    emulator::free_global(memory_);
   }
 }
 

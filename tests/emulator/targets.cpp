@@ -1,9 +1,9 @@
 // The targets of eaves_emulated_tests: tiny, tiny_no_clusters and h100.
 
-#include <cstdlib>
 #include <stdexcept>
 
 #include "emulator.h"
+#include "global_memory.h"
 #include "support/target.h"
 
 // An abort lets the tests print the case that was running.
@@ -23,10 +23,7 @@ class Emulated : public Target {
   }
 
   std::shared_ptr<std::byte> allocate(std::size_t bytes) override {
-    constexpr std::size_t kCudaMallocAlignment = 256;
-    void* memory = nullptr;
-    if (posix_memalign(&memory, kCudaMallocAlignment, bytes) != 0) throw std::bad_alloc();
-    return {static_cast<std::byte*>(memory), &std::free};
+    return {static_cast<std::byte*>(emulator::allocate_global(bytes)), &emulator::free_global};
   }
 
   void run(const Work& work, bool other_way) override {

@@ -10,6 +10,8 @@
 
 #include "eaves/error.h"
 #include "fiber.h"
+#include "global_memory.h"
+#include "launch_log.h"
 
 namespace eaves::emulator {
 
@@ -68,16 +70,22 @@ class Scheduler {
   void run(const cuda::Grid& launched, const std::function<void()>& kernel, bool reversed) {
     grid = launched;
     kernel_ = &kernel;
-    began = false;
+    began_ = false;
     place.threads.x = grid.threads;
     place.blocks.x = static_cast<unsigned>(grid.blocks);
     lay_out();
     const std::int64_t clusters = grid.blocks / grid.cluster;
     for (std::int64_t i = 0; i < clusters; ++i) {
       reversed_ = reversed != (i % 2 == 1);
-      run_cluster(reversed ? clusters - 1 - i : i);
+      // Locking takes time in proportion to the arrays, so only the first cluster and the last start early.
+      run_cluster(reversed ? clusters - 1 - i : i, i == 0 || i == clusters - 1);
     }
-    if (!began) throw DeviceError("emulator: the kernel never called begin_kernel()");
+    if (!began_) throw DeviceError("emulator: the kernel never called begin_kernel()");
+  }
+
+  void begin_kernel() {
+    if (!std::exchange(began_, true)) log_launch();
+    if (early_) wait(kernel_ahead_);
   }
 
   void arrive(Barrier& barrier) {
@@ -106,7 +114,6 @@ class Scheduler {
   Thread* running = nullptr;
   std::vector<Block> blocks;
   Barrier cluster;
-  bool began = false;
 
  private:
   void lay_out() {
@@ -127,7 +134,7 @@ class Scheduler {
     }
   }
 
-  void run_cluster(std::int64_t index) {
+  void run_cluster(std::int64_t index, bool starts_early) {
     cluster.reset(0, grid.cluster * grid.threads);
     for (int rank = 0; rank < grid.cluster; ++rank) {
       Block& block = blocks[rank];
@@ -146,8 +153,18 @@ class Scheduler {
       thread.copies.clear();
     }
     wake(cluster);
-    switch_from(host_);
+    if (starts_early) run_until_all_wait();
+    if (failure_ == nullptr) switch_from(host_);
     if (failure_ != nullptr || cluster.members > 0) abandon();
+  }
+
+  /// The kernel ahead ends only when no thread can go on without it.
+  void run_until_all_wait() {
+    kernel_ahead_.reset(cluster.first, cluster.last);
+    set_global_locked(early_ = true);
+    switch_from(host_);
+    set_global_locked(early_ = false);
+    wake(kernel_ahead_);
   }
 
   [[noreturn]] void abandon() {
@@ -214,6 +231,9 @@ class Scheduler {
 
   const std::function<void()>* kernel_ = nullptr;
   bool reversed_ = false;
+  bool began_ = false;
+  bool early_ = false;
+  Barrier kernel_ahead_;
   const char* failure_ = nullptr;
   std::vector<Thread> threads_;
   std::vector<Warp> warps_;
@@ -244,7 +264,7 @@ void run_grid(const cuda::Grid& grid, const std::function<void()>& kernel, bool 
 
 void fail(const char* reason) { scheduler.fail(reason); }
 
-void note_begin_kernel() { scheduler.began = true; }
+void note_begin_kernel() { scheduler.begin_kernel(); }
 
 void sync_block() { scheduler.arrive_and_wait(scheduler.running->block->barrier); }
 
@@ -289,6 +309,7 @@ void start_copy(void* shared, const void* global, int bytes) {
   if ((reinterpret_cast<std::uintptr_t>(shared) | reinterpret_cast<std::uintptr_t>(global)) % bytes != 0) {
     fail("a misaligned asynchronous copy");
   }
+  if (is_locked(global)) fail("an asynchronous copy before begin_kernel()");
   std::memset(shared, kPoison, bytes);
   scheduler.running->copies.push_back({shared, global, bytes, scheduler.running->copy_groups});
 }
