@@ -69,7 +69,8 @@ class RowTiling {
     constexpr int64_t kLarge = (128 << 10) / kBytes<C>;
     constexpr int64_t kRowsAcross = 64;
     const bool neighbours = strides.row != 0 && std::abs(strides.row) < std::abs(strides.column);
-    across_ = neighbours ? run_ >= kLanes<C> / 2 : columns < 2 * kLanes<C> && run_ >= 2 * kLanes<C>;
+    // The direction sets the order of a sum, so for rows of unit stride it follows their length alone.
+    across_ = neighbours ? run_ >= kLanes<C> / 2 : columns < 2 * kLanes<C>;
     if (across_) {
       shape_.rows =
           std::min(run_, std::clamp(kSmall / columns / kRowsAcross * kRowsAcross, kRowsAcross, kMostTileRows));

@@ -240,8 +240,7 @@ int64_t rows_per_block(const MatmulSoftmaxProblem& problem) {
     // A deep product outweighs the scores' trip to memory.
     most = std::max(most, problem.k);
   } else {
-    // Together, the threads' scratch stays under 2% of a large output. Rows so short that their number
-    // would change softmax's order of summation reach kMostRows with any number of threads.
+    // Together, the threads' scratch stays under 2% of a large output.
     constexpr int64_t kLeastScoreBytes = 256 << 10;
     constexpr int64_t kOtherBytes = 64 << 10;
     const int64_t out_bytes = problem.batches.count() * problem.m * problem.n * size_of(problem.type);
