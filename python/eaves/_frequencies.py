@@ -3,6 +3,7 @@ from __future__ import annotations
 import functools
 import json
 import operator
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -36,13 +37,17 @@ class RopeFrequencies:
         """From a Hugging Face config: a dict, a config object, or the path of config.json or of its folder.
 
         Knows default, linear, dynamic, llama3, yarn, longrope, proportional and multimodal sections.
-        A missing field or an unknown kind is a ValueError that names it.
+        A missing or damaged field, an unknown kind or an unsupported model type is a ValueError that names it.
+        An unknown model type, rotary field or option gives a UserWarning that names it.
 
         Args:
             layer_type: Such as "sliding_attention"; required where the model's layers differ.
             length: The sequence length; required for dynamic and longrope.
         """
-        return cls._of(_config.frequencies(config, layer_type, length))
+        native, doubts = _config.frequencies(config, layer_type, length)
+        for doubt in doubts:
+            warnings.warn(doubt, UserWarning, stacklevel=2)
+        return cls._of(native)
 
     @property
     def values(self) -> np.ndarray:
