@@ -4,24 +4,26 @@ python examples/generate.py HuggingFaceTB/SmolLM2-135M-Instruct "The eaves of a 
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 import eaves
-
-Weights = Callable[[str], Tensor]
-"""Gives a new copy of a weight by its name, on the device and in the type to run with."""
+from model_folder import (
+    Rules,
+    Weights,
+    find,
+    layer_windows,
+    read_config,
+    read_rules,
+    read_tokenizer,
+    read_weights,
+    stream_text,
+)
 
 
 class Linear:
@@ -43,7 +45,8 @@ class Linear:
 
 
 class Layer:
-    def __init__(self, weight: Weights, fp8: bool, cache_shape: tuple[int, ...]) -> None:
+    def __init__(self, weight: Weights, fp8: bool, cache_shape: tuple[int, ...], window: int | None) -> None:
+        self.window = window
         self.attention_norm, self.mlp_norm = weight("input_layernorm"), weight("post_attention_layernorm")
         self.qkv = Linear([weight(f"self_attn.{part}_proj") for part in "qkv"], fp8)
         self.o = Linear([weight("self_attn.o_proj")], fp8)
@@ -60,15 +63,18 @@ class Llama:
         kv_heads = config.get("num_key_value_heads") or heads
         self.heads = [heads, kv_heads, kv_heads]
         self.head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        self.eps, self.window = config["rms_norm_eps"], config.get("sliding_window")
-        self.frequencies = eaves.RopeFrequencies.from_config(config, length=capacity)
+        self.config, self.eps = config, config["rms_norm_eps"]
+        windows = layer_windows(config, capacity - 1)
+        self.frequencies, last = self.frequencies_at(1), self.frequencies_at(capacity)
+        self.stretches = self.frequencies.values.tolist() != last.values.tolist()
+        self.tokens: list[int] = []
 
         self.embedding, self.norm = weight("model.embed_tokens"), weight("model.norm")
         self.head = Linear([self.embedding if config.get("tie_word_embeddings") else weight("lm_head")], fp8)
 
         def layer(index: int) -> Layer:
             cache_shape = (1, capacity, kv_heads, self.head_dim)
-            return Layer(lambda name: weight(f"model.layers.{index}.{name}"), fp8, cache_shape)
+            return Layer(lambda name: weight(f"model.layers.{index}.{name}"), fp8, cache_shape, windows[index])
 
         self.layers = [layer(index) for index in range(config["num_hidden_layers"])]
 
@@ -78,11 +84,14 @@ class Llama:
         self.counters = torch.tensor([[0], [1]], device=device)  # the token's position, and the length with it
         self.logits = torch.empty(len(self.embedding), dtype=torch.float32, device=device)
         self.step: Callable[[], None] = self.launch
-        if device.type == "cuda":
+        if device.type == "cuda" and not self.stretches:  # A graph would keep the first frequencies.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 self.launch()
             self.step = graph.replay
+
+    def frequencies_at(self, length: int) -> eaves.RopeFrequencies:
+        return eaves.RopeFrequencies.from_config(self.config, length=length)
 
     def launch(self) -> None:
         position, length = self.counters
@@ -93,7 +102,7 @@ class Llama:
             residual = stream
             q, k, v = layer.qkv(x).view(1, -1, self.head_dim).split_with_sizes(self.heads, 1)
             eaves.rope_append(q, k, v, self.frequencies, position, *layer.caches, position, out=q)
-            attended, _ = eaves.decode_attention(q, *layer.caches, length, window=self.window)
+            attended, _ = eaves.decode_attention(q, *layer.caches, length, window=layer.window)
             x = eaves.rms_norm(layer.o(attended.view(-1)), layer.mlp_norm, eps=self.eps, residual=residual)
             gate, up = layer.gate_up(x).chunk(2)
             update = layer.down(eaves.swiglu(gate, up, out=gate))
@@ -101,51 +110,59 @@ class Llama:
         torch.argmax(self.logits, 0, keepdim=True, out=self.token)
         self.counters += 1
 
-    def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        # Dynamic and longrope go by the length so far. The keys in the cache stay as they are.
+        if self.stretches:
+            self.frequencies = self.frequencies_at(len(self.tokens))
+
+    def generate(self, prompt: Sequence[int], count: int, rules: Rules | None = None) -> Iterator[int]:
+        self.extend(prompt)
         for token in prompt:
             self.token.fill_(token)
             self.step()
         for done in range(count):
-            if done:
+            if rules and rules.apply(self.logits, self.tokens, done):
+                torch.argmax(self.logits, 0, keepdim=True, out=self.token)
+            chosen = int(self.token)
+            yield chosen
+            if done + 1 < count:
+                self.extend([chosen])
                 self.step()
-            yield int(self.token)
 
 
-def find(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    return Path(
-        snapshot_download(model, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"])
-    )
+def until_end(tokens: Iterator[int], rules: Rules, times: list[float]) -> Iterator[int]:
+    for token in tokens:
+        times.append(time.perf_counter())
+        if token in rules.ends:
+            return
+        yield token
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    config = json.loads((folder / "config.json").read_bytes())
-    if config.get("model_type") not in ("llama", "mistral"):
+def run(args: argparse.Namespace) -> None:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU, and PyTorch finds none")
+    folder = find(args.model)
+    config, rules, tokenizer = read_config(folder), read_rules(folder), read_tokenizer(folder)
+    args.prompt.encode()  # names the bytes of an argument that is not text
+    prompt = tokenizer.encode(args.prompt).ids
+    if not prompt or not 1 <= args.tokens < 2**31:
+        raise ValueError("the prompt must not be empty, and --tokens must be at least 1 and below 2^31")
+    weights = read_weights(folder, args.device, getattr(torch, args.dtype))
+    model = Llama(config, weights, len(prompt) + args.tokens, args.fp8)
+    if max(prompt) >= len(model.embedding):
         raise ValueError(
-            f"the architecture {config.get('model_type')!r} is not supported: only llama and mistral"
+            f"tokenizer.json gives token {max(prompt)}, past the vocab_size of {len(model.embedding)}"
         )
-    plain = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
-    for name, value in plain.items():
-        if config.get(name, value) != value:
-            raise ValueError(f"{config['model_type']} with {name}={config[name]!r} is not supported")
-    return config
 
-
-def read_weights(folder: Path, device: str, dtype: torch.dtype) -> Weights:
-    paths = {}
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            paths.update(dict.fromkeys(file.keys(), path))
-
-    def weight(name: str) -> Tensor:
-        if f"{name}.weight" not in paths:
-            raise ValueError(f"no safetensors file in {folder} holds {name}.weight")
-        # Mapping the file anew for each weight keeps the pages already copied from staying resident.
-        with safe_open(paths[f"{name}.weight"], "pt") as file:
-            return file.get_tensor(f"{name}.weight").to(device, dtype, copy=True)
-
-    return weight
+    times: list[float] = []
+    tokens = until_end(model.generate(prompt, args.tokens, rules), rules, times)
+    print(args.prompt, end="", flush=True)
+    for piece in stream_text(tokenizer, prompt, tokens):
+        print(piece, end="", flush=True)
+    print()
+    if len(times) > 1:
+        print(f"{len(times)} tokens, {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s", file=sys.stderr)
 
 
 def main() -> None:
@@ -159,30 +176,10 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--fp8", action="store_true", help="quantise the weights to fp8, with a scale per row")
     args = parser.parse_args()
-
     try:
-        folder = find(args.model)
-        config = read_config(folder)
-        tokenizer = Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
-        prompt = tokenizer.encode(args.prompt).ids
-        if not prompt or args.tokens < 1:
-            raise ValueError("the prompt must not be empty, and --tokens must be at least 1")
-        weights = read_weights(folder, args.device, getattr(torch, args.dtype))
-        model = Llama(config, weights, len(prompt) + args.tokens, args.fp8)
-    except (OSError, ValueError) as error:
+        run(args)
+    except (OSError, ValueError, RuntimeError) as error:  # PyTorch runs out of memory with the last
         sys.exit(f"{args.model}: {error}")
-
-    ends = config.get("eos_token_id")
-    text, times = DecodeStream(prompt, skip_special_tokens=True), []
-    print(args.prompt, end="", flush=True)
-    for token in model.generate(prompt, args.tokens):
-        times.append(time.perf_counter())
-        if token in (ends if isinstance(ends, list) else [ends]):
-            break
-        print(text.step(tokenizer, token) or "", end="", flush=True)
-    print()
-    if len(times) > 1:
-        print(f"{len(times)} tokens, {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s", file=sys.stderr)
 
 
 if __name__ == "__main__":
