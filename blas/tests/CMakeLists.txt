@@ -3,6 +3,12 @@ target_compile_options(blas_test PRIVATE -Wall -Wextra)
 target_link_libraries(blas_test PRIVATE eaves::blas GTest::gtest_main)
 add_test(NAME blas.rules COMMAND blas_test)
 
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_executable(blas_fork_test fork_test.cpp)
+target_compile_options(blas_fork_test PRIVATE -Wall -Wextra)
+target_link_libraries(blas_fork_test PRIVATE eaves::blas OpenMP::OpenMP_CXX GTest::gtest_main)
+add_test(NAME blas.fork COMMAND blas_fork_test)
+
 add_test(NAME blas.exports COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:eaves_blas> -DNM=${CMAKE_NM}
                                    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "cpu/backend.h"
+#include "cpu/float_mode.h"
 #include "eaves/error.h"
 
 #ifdef __x86_64__
@@ -78,6 +79,7 @@ std::string_view instruction_set() {
   namespace avx2 { void run(const Problem& problem); }               \
   namespace avx512 { void run(const Problem& problem); }             \
   void run(const Problem& problem) {                                 \
+    const DefaultFloatMode mode;                                     \
     switch (chosen()) {                                              \
       case Isa::baseline: baseline::run(problem); break;             \
       case Isa::avx2: EAVES_WIDER(avx2)::run(problem); break;        \
