@@ -19,7 +19,8 @@ namespace blas = eaves::blas;
 constexpr int kRowMajor = 101;
 constexpr int kColumnMajor = 102;
 constexpr int kNoTranspose = 111;
-constexpr int kConjugateTranspose = 113;
+/// Not in the reference, but in OpenBLAS. Real numbers are their own conjugates.
+constexpr int kConjugateNoTranspose = 114;
 
 template <class T>
 constexpr const char* kFortranGemv = sizeof(T) == sizeof(float) ? "SGEMV " : "DGEMV ";
@@ -62,11 +63,11 @@ void cblas_gemv(int layout, int trans, int m, int n, T alpha, const T* a, int ld
                 T* y, int incy) {
   if (layout != kRowMajor && layout != kColumnMajor) {
     report_cblas(kCblasGemv<T>, 1, "unknown layout %d\n", layout);
-  } else if (trans < kNoTranspose || trans > kConjugateTranspose) {
+  } else if (trans < kNoTranspose || trans > kConjugateNoTranspose) {
     report_cblas(kCblasGemv<T>, 2, "unknown transposition %d\n", trans);
   } else {
     if (layout == kRowMajor) std::swap(m, n);
-    const bool transposed = (trans != kNoTranspose) != (layout == kRowMajor);
+    const bool transposed = (trans != kNoTranspose && trans != kConjugateNoTranspose) != (layout == kRowMajor);
     fortran_gemv(transposed ? 'T' : 'N', m, n, alpha, a, lda, x, incx, beta, y, incy);
   }
 }

@@ -4,11 +4,13 @@
 // checks of the C++ API refuse calls that BLAS allows, and would outlast the arithmetic on short vectors.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 
 #include "core/axes.h"
 #include "cpu/backend.h"
+#include "cpu/float_mode.h"
 #include "problem/map.h"
 #include "problem/move.h"
 #include "problem/reduce.h"
@@ -68,6 +70,7 @@ void axpy(int n, T alpha, const T* x_memory, int incx, T* y_memory, int incy) no
   Vector x(x_memory, n, incx);
   Vector y(y_memory, n, incy);
   if (needs_order(x, y)) {
+    const cpu::DefaultFloatMode mode;
     for (int i = 0; i < n; ++i) y[i] += alpha * x[i];
     return;
   }
@@ -115,8 +118,11 @@ template <class T>
 T nrm2(int n, const T* x, int incx) noexcept {
   T result = 0;
   if (n <= 0) return result;
+  const cpu::DefaultFloatMode mode;
   cpu::run(
       Nrm2Problem{.type = dtype_of<T>, .x = x, .out = &result, .count = n, .stride = std::abs(int64_t{incx})});
+  // The kernel tries the plain squares first, which may overflow or underflow where the norm does not.
+  if (!std::isinf(result)) mode.forget_flags();
   return result;
 }
 

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cfenv>
 #include <cmath>
 #include <cstddef>
 #include <cstdlib>
@@ -199,6 +200,67 @@ TEST(Blas, BadArgumentsGoToXerblaAndWriteNothing) {
                                   {"DGEMV ", 8},
                                   {"DGEMV ", 11},
                                   {"SGEMV ", 1}}));
+}
+
+TEST(Blas, ConjugationChangesNothing) {
+  constexpr int kConjugateTransposed = 113;
+  constexpr int kConjugated = 114;
+  const auto product = [](int layout, int trans) {
+    Values y(2);
+    cblas_dgemv(layout, trans, 2, 2, 1, Values{1, 2, 3, 4}.data(), 2, Values{1, 1}.data(), 1, 0, y.data(), 1);
+    return y;
+  };
+  EXPECT_EQ(product(kRowMajor, kConjugated), (Values{3, 7}));
+  EXPECT_EQ(product(kColumnMajor, kConjugated), (Values{4, 6}));
+  EXPECT_EQ(product(kRowMajor, kConjugateTransposed), (Values{4, 6}));
+  refusals().clear();
+  EXPECT_EQ(product(kRowMajor, kConjugated + 1), (Values{0, 0}));
+  EXPECT_EQ(refusals(), (Refusals{{"cblas_dgemv", 2}}));
+}
+
+/// The flags that programs watch.
+constexpr int kFaults = FE_ALL_EXCEPT & ~FE_INEXACT;
+
+TEST(Blas, NormRaisesAFlagOnlyIfItOverflows) {
+  for (const int n : {1, 100, 200'000}) {
+    for (const double size : {1e30, 1e-30, 1e-22, kNan}) {
+      const std::vector<float> singles(n, static_cast<float>(size));
+      const Values doubles(n, std::pow(size, 7));
+      std::feclearexcept(FE_ALL_EXCEPT);
+      cblas_snrm2(n, singles.data(), 1);
+      cblas_dnrm2(n, doubles.data(), 1);
+      EXPECT_EQ(std::fetestexcept(kFaults), 0) << n << " of " << size;
+    }
+  }
+  EXPECT_TRUE(std::isinf(cblas_snrm2(2, std::vector{3e38F, 3e38F}.data(), 1)));
+  EXPECT_EQ(std::fetestexcept(kFaults), FE_OVERFLOW);
+  cblas_snrm2(1, std::vector{1e-30F}.data(), 1);
+  EXPECT_EQ(std::fetestexcept(kFaults), FE_OVERFLOW) << "the program's own flags must stay";
+}
+
+TEST(Blas, LanesPastTheDataRaiseNoFlag) {
+  for (const int m : {1, 3, 13, 70, 601}) {
+    for (const int n : {1, 5, 37, 530}) {
+      for (const int increment : {1, 2}) {
+        const Values a = integers(m * n, 1, 1);
+        const Values x = integers(std::max(m, n), increment, 2);
+        Values y = x;
+        for (const int trans : {kPlain, kTransposed}) {
+          // This leaves huge numbers wherever the next call's scratch is not filled afresh.
+          const Values huge(700 * 700, 1e150);
+          Values ignored(1400);
+          cblas_dgemv(kRowMajor, trans, m + 7, n + 7, 1, huge.data(), n + 7, huge.data(), increment, 0,
+                      ignored.data(), increment);
+          std::feclearexcept(FE_ALL_EXCEPT);
+          cblas_dgemv(kRowMajor, trans, m, n, 1e20, a.data(), n, x.data(), increment, 2, y.data(), increment);
+          cblas_daxpy(n, 1e20, x.data(), increment, y.data(), increment);
+          cblas_dscal(n, 1e20, y.data(), increment);
+          cblas_ddot(n, x.data(), increment, y.data(), increment);
+          EXPECT_EQ(std::fetestexcept(kFaults), 0) << m << " by " << n << ", " << increment << ", " << trans;
+        }
+      }
+    }
+  }
 }
 
 }  // namespace
