@@ -1,4 +1,4 @@
-#include "cpu/engine/rows.h"
+#include "cpu/engine/squares.h"
 #include "problem/decoder.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -6,12 +6,13 @@ namespace eaves::cpu::EAVES_TARGET {
 namespace {
 
 template <class C>
-class RmsNorm : public MergesSums<C> {
+class RmsNorm : public MergesSquares<C> {
   using enum RmsNormProblem::Array;
   using Work = TileWork<C, 3>;
 
  public:
-  explicit RmsNorm(const RmsNormProblem& problem) : problem_(problem) {}
+  explicit RmsNorm(const RmsNormProblem& problem)
+      : MergesSquares<C>(static_cast<C>(problem.eps)), problem_(problem) {}
 
   void run() const {
     RowEngine(RowTiling<C, 3>(problem_.rows, problem_.columns, strides(kX)), *this, true).run();
@@ -27,16 +28,11 @@ class RmsNorm : public MergesSums<C> {
       work.tile.write(values, residual_of(work), strides(kResidual));
     }
     read_normalised(work);
-    work.tile.template reduce<Sum, 4>(statistics.total,
-                                      [=](auto spot) { return hn::Mul(spot.get(values), spot.get(values)); });
+    this->sum_squares(work.tile, values, statistics);
   }
 
   void conclude(const Work& work, Statistics<C> statistics) const {
-    for (int64_t i = 0; i < work.tile.extent.rows; i += kLanes<C>) {
-      const Vec<C> mean = hn::Div(load<C>(statistics.total + i), splat(static_cast<C>(problem_.columns)));
-      const Vec<C> root = hn::Sqrt(hn::Add(mean, splat(static_cast<C>(problem_.eps))));
-      store(hn::Div(splat<C>(1), root), statistics.total + i);
-    }
+    this->find_factors(statistics, {work.tile.extent.rows, problem_.columns});
   }
 
   void write(Work& work, Statistics<C> statistics, bool measured) const {
@@ -48,6 +44,7 @@ class RmsNorm : public MergesSums<C> {
       work.others.read_once(work.tile, problem_.weight, weight_strides);
     }
     C* values = work.values.data();
+    this->apply_gains(work.tile, values, statistics);
     work.tile.for_each([values, weight = work.others.data(), factor = statistics.total](auto spot) {
       spot.set(values, hn::Mul(hn::Mul(spot.get(values), spot.of_row(factor)), spot.get(weight)));
     });
