@@ -136,6 +136,9 @@ class Batch {
   bool tidy_;
 };
 
+/// A quarter of its usual limit already takes the CPU through every plan.
+int64_t most_elements() { return target().traits.max_elements / (on_cpu() ? 4 : 1); }
+
 struct RowAxes {
   int least = 0;
   int most = 3;
@@ -148,7 +151,7 @@ class Samples {
  public:
   /// A row of the largest argument has about `row_elements`.
   Samples(Case& c, int64_t row_elements) : c_(c), row_elements_(row_elements) {
-    const int64_t elements = target().traits.max_elements;
+    const int64_t elements = most_elements();
     // A real GPU turns to its plans for large calls only past the usual limit.
     const bool huge = !on_cpu() && !target().traits.emulated && c.chance(0.08);
     const int64_t budget = huge ? 4 * elements : elements / c.pick({1, 4, 16, 16, 64});
@@ -225,7 +228,7 @@ class Samples {
 };
 
 /// From 1 to as many as leave room for two rows.
-int64_t draw_columns(Case& c) { return c.note("columns", c.extent(target().traits.max_elements / 2)); }
+int64_t draw_columns(Case& c) { return c.note("columns", c.extent(most_elements() / 2)); }
 
 /// Mostly f32: rounding to 16 bits hides most changes in the order of a sum.
 DType draw_type(Case& c) { return c.pick({f32, f32, f32, bf16, bf16, f16, f64}); }
@@ -335,7 +338,7 @@ void merge_listed(Batch& batch, const Array& all_values, const Array& all_lse, D
 TEST(Invariance, MergeAttention) {
   for_cases(60, [](Case& c) {
     const int64_t parts = c.note("parts", c.extent(c.chance(0.7) ? 16 : 600));
-    const int64_t most_features = target().traits.max_elements / 2 / parts;
+    const int64_t most_features = most_elements() / 2 / parts;
     const int64_t features =
         c.note("features", c.extent(std::min<int64_t>(most_features, c.pick({256, 8192}))));
     const DType type = draw_type(c);

@@ -1,9 +1,10 @@
 // A task attends every head of one sequence to one segment of its tokens, block by block, with a running
-// peak and total. The segments are then merged in order.
+// peak and total. The segments are then merged pairwise.
 
 #include <cmath>
 #include <vector>
 
+#include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
 #include "cpu/engine/tile.h"
 #include "cpu/parallel.h"
@@ -20,6 +21,8 @@ constexpr int64_t kScorePitch = kBlockTokens + 16;
 /// Segments are this long at least, and no more numerous than any machine needs for balance.
 constexpr int64_t kLeastSegment = 4 * kBlockTokens;
 constexpr int64_t kEnoughTasks = 64;
+/// A segment is one running sum, whose error grows with its length.
+constexpr int64_t kLongestSegment = 8192;
 
 struct Segment {
   int64_t sequence;
@@ -200,7 +203,8 @@ void decode_attention(const DecodeAttentionProblem& problem) {
     const Segment whole = attended(problem, sequence);
     tokens += whole.end - whole.begin;
   }
-  const int64_t longest = std::max(kLeastSegment, round_up(tokens / kEnoughTasks, kBlockTokens));
+  const int64_t longest =
+      std::clamp(round_up(tokens / kEnoughTasks, kBlockTokens), kLeastSegment, kLongestSegment);
 
   // Only the segments of a sequence that has several keep their state, each in its own slot.
   constexpr int64_t kNoSlot = -1;
@@ -237,9 +241,11 @@ void decode_attention(const DecodeAttentionProblem& problem) {
   for (std::size_t i = 0; i < tasks.size();) {
     const auto [first, slot] = tasks[i++];
     if (slot == kNoSlot) continue;
-    for (; i < tasks.size() && tasks[i].first.sequence == first.sequence; ++i) {
-      merge_into(state_in(slot), state_in(tasks[i].second), problem.query_heads);
-    }
+    int64_t count = 1;
+    for (; i < tasks.size() && tasks[i].first.sequence == first.sequence; ++i) ++count;
+    join_pairwise(count, [&, slot = slot](int64_t into, int64_t from) {
+      merge_into(state_in(slot + into), state_in(slot + from), problem.query_heads);
+    });
     finish(problem, first.sequence, state_in(slot));
   }
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/engine/grid.h"
+#include "cpu/engine/pairwise.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/exp.h"
 #include "problem/softmax.h"
@@ -17,27 +18,31 @@ constexpr int kLse = MergeProblem::kLse;
 
 constexpr int64_t kMergedRows = 64;
 constexpr int64_t kTileElements = 2048;
+/// Parts that are added in turn. Such chains are then added pairwise.
+constexpr int64_t kChainedParts = 64;
 
 /// One thread's work.
 template <class C>
 class Merger {
  public:
   explicit Merger(const MergeProblem& problem)
-      : problem_(problem), to_natural_(problem.base_two ? std::numbers::ln2_v<C> : 1) {}
+      : problem_(problem),
+        parts_(std::ssize(problem.stacks) * problem.depth),
+        to_natural_(problem.base_two ? std::numbers::ln2_v<C> : 1),
+        slots_((pairwise_slots(std::max<int64_t>(1, divide_up(parts_, kChainedParts))) - 1) * kTileElements) {}
 
   /// Merges `rows` neighbours along the innermost axis, from the cursor on.
   void merge(const Cursor<2>& at, int64_t rows) {
     fill(peaks_, rows, -kInfinity<C>);
-    for_each_part(at, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
+    for_each_part(at, 0, parts_, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
       read_lse(stack, lse, rows);
       for (int64_t i = 0; i < rows; i += kLanes<C>)
         store(max_or_nan(load<C>(peaks_ + i), load<C>(lse_ + i)), peaks_ + i);
     });
     find_shifts(peaks_, peaks_, rows);
-    fill<C>(totals_, rows, 0);
-    for_each_part(at, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
+    sum_parts(at, totals_, rows, [&](C* totals, const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
       weigh(stack, lse, rows);
-      add_to(totals_, weights_, rows);
+      add_to(totals, weights_, rows);
     });
     for (int64_t feature = 0; feature < problem_.features; feature += kTileElements) {
       merge_values(at, feature, {rows, std::min(kTileElements, problem_.features - feature)});
@@ -51,18 +56,37 @@ class Merger {
 
  private:
   template <class Body>
-  void for_each_part(const Cursor<2>& at, const Body& body) const {
-    for (const MergeProblem::Stack& stack : problem_.stacks) {
+  void for_each_part(const Cursor<2>& at, int64_t first, int64_t end, const Body& body) const {
+    while (first < end) {
+      const int64_t index = divide(first, problem_.depth);
+      const MergeProblem::Stack& stack = problem_.stacks[index];
       PerArray<2> offsets{};
       for (int axis = 0; axis < stack.rows.rank; ++axis) {
         for (const int array : {kValue, kLse})
           offsets[array] += at.index(axis) * stack.rows.stride[array][axis];
       }
-      for (int64_t part = 0; part < problem_.depth; ++part) {
+      for (int64_t part = first - index * problem_.depth; part < problem_.depth && first < end;
+           ++part, ++first) {
         body(stack, advance(stack.value, offsets[kValue] + part * stack.depth_stride[kValue]),
              advance(Input{stack.lse, dtype_of<C>}, offsets[kLse] + part * stack.depth_stride[kLse]));
       }
     }
+  }
+
+  /// Sets `count` sums to what add(sums, stack, value, lse) adds to them over all parts.
+  template <class Add>
+  void sum_parts(const Cursor<2>& at, C* sums, int64_t count, const Add& add) const {
+    const auto slot = [&](int i) { return i == 0 ? sums : slots_.data() + (i - 1) * kTileElements; };
+    int64_t first = 0;
+    sum_pairwise(
+        [&](int i) {
+          fill<C>(slot(i), count, 0);
+          for_each_part(at, first, std::min(parts_, first + kChainedParts),
+                        [&, into = slot(i)](const auto&... part) { add(into, part...); });
+          first += kChainedParts;
+          return first < parts_;
+        },
+        [&](int into, int from) { add_to(slot(into), slot(from), count); });
   }
 
   /// Both kinds of empty part come out as -inf.
@@ -83,16 +107,16 @@ class Merger {
 
   void merge_values(const Cursor<2>& at, int64_t feature, Extent extent) {
     const int64_t pitch = round_up(extent.columns, kLanes<C>);
-    fill<C>(sums_, extent.rows * pitch, 0);
-    for_each_part(at, [&](const MergeProblem::Stack& stack, Input value, Input lse) {
-      weigh(stack, lse, extent.rows);
-      widen(advance(value, feature * stack.feature_stride),
-            {stack.rows.inner_stride(kValue), stack.feature_stride}, extent, values_, pitch);
-      for (int64_t row = 0; row < extent.rows; ++row) {
-        if (lse_[row] == -kInfinity<C>) continue;
-        add_scaled(sums_ + row * pitch, weights_[row] / totals_[row], values_ + row * pitch, pitch);
-      }
-    });
+    sum_parts(at, sums_, extent.rows * pitch,
+              [&](C* sums, const MergeProblem::Stack& stack, Input value, Input lse) {
+                weigh(stack, lse, extent.rows);
+                widen(advance(value, feature * stack.feature_stride),
+                      {stack.rows.inner_stride(kValue), stack.feature_stride}, extent, values_, pitch);
+                for (int64_t row = 0; row < extent.rows; ++row) {
+                  if (lse_[row] == -kInfinity<C>) continue;
+                  add_scaled(sums + row * pitch, weights_[row] / totals_[row], values_ + row * pitch, pitch);
+                }
+              });
     narrow(sums_, pitch, advance(problem_.out, at.offsets()[kValue] + feature * problem_.out_feature_stride),
            {problem_.rows.inner_stride(kValue), problem_.out_feature_stride}, extent);
   }
@@ -104,7 +128,9 @@ class Merger {
   C weights_[kMergedRows];
   C totals_[kMergedRows];
   const MergeProblem& problem_;
+  int64_t parts_;
   C to_natural_;
+  Buffer<C> slots_;
 };
 
 template <class C>

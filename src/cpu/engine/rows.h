@@ -5,16 +5,16 @@
 //   merge(into, from, rows)              those of two stretches together,
 //   conclude(work, statistics)           once per row, with the final ones, and
 //   write(work, statistics, measured)    a tile's output; if `measured`, the buffers are as measure left them.
-// Rows that fit one tile are read once, and longer ones twice.
+// Rows that fit one tile are read once, and longer ones twice. For rows of unit stride, the tiles and the order
+// of every sum follow from the row's length alone, which makes a kernel batch invariant.
 
 #include "cpu/backend.h"
+#include "cpu/engine/pairwise.h"
 #include "cpu/engine/tile.h"
 #include "cpu/parallel.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
-
-inline constexpr int64_t kMostTileRows = 256;
 
 /// Two values for each row of a tile.
 template <class C>
@@ -128,7 +128,8 @@ class RowTiling {
   int64_t pitch_;
 };
 
-/// Runs a kernel. Tiles are merged within segments and then segments in turn, whichever thread took them.
+/// Runs a kernel. A row's tiles are merged pairwise. Threads that share a row take whole subtrees, its
+/// segments.
 template <class C, int Arrays, class Kernel>
 class RowEngine {
  public:
@@ -137,7 +138,7 @@ class RowEngine {
         kernel_(kernel),
         writes_(writes),
         tiles_(tiling.tiles_per_batch()),
-        segment_(std::max<int64_t>(4, divide_up(tiles_, 64))),
+        segment_(std::max<int64_t>(4, int64_t{1} << pairwise_slots((tiles_ - 1) / 64))),
         segments_(divide_up(tiles_, segment_)) {}
 
   void run() const {
@@ -152,24 +153,24 @@ class RowEngine {
  private:
   using Work = TileWork<C, Arrays>;
 
-  HWY_NOINLINE void measure_segment(Work& work, const Cursor<Arrays>& batch, int64_t segment,
-                                    Statistics<C> result, Statistics<C> spare) const {
-    const int64_t first = segment * segment_;
-    for (int64_t tile = first; tile < std::min(tiles_, first + segment_); ++tile) {
-      tiling_.aim(work, batch, tile);
-      kernel_.measure(work, tile == first ? result : spare);
-      if (tile != first) kernel_.merge(result, spare, work.tile.extent.rows);
-    }
+  /// Slot 0 of the pairwise sum is `result`, and the others are in `slots`.
+  HWY_NOINLINE void measure_tiles(Work& work, const Cursor<Arrays>& batch, int64_t tile, int64_t end,
+                                  Statistics<C> result, const StatisticsBuffer<C>& slots) const {
+    const auto slot = [&](int i) { return i == 0 ? result : slots[i]; };
+    sum_pairwise(
+        [&](int i) {
+          tiling_.aim(work, batch, tile);
+          kernel_.measure(work, slot(i));
+          return ++tile < end;
+        },
+        [&](int into, int from) { kernel_.merge(slot(into), slot(from), work.tile.extent.rows); });
   }
 
   void take_batches(int64_t begin, int64_t end) const {
     Work work = tiling_.make_work();
-    const StatisticsBuffer<C> statistics(tiles_ > 1 ? 3 : 1, tiling_.rows());
+    const StatisticsBuffer<C> statistics(pairwise_slots(tiles_), tiling_.rows());
     for (Cursor<Arrays> batch = tiling_.cursor(begin); begin < end; ++begin, batch.step()) {
-      for (int64_t segment = 0; segment < segments_; ++segment) {
-        measure_segment(work, batch, segment, statistics[segment == 0 ? 0 : 1], statistics[tiles_ > 1 ? 2 : 0]);
-        if (segment != 0) kernel_.merge(statistics[0], statistics[1], work.tile.extent.rows);
-      }
+      measure_tiles(work, batch, 0, tiles_, statistics[0], statistics);
       kernel_.conclude(work, statistics[0]);
       for (int64_t tile = 0; writes_ && tile < tiles_; ++tile) {
         tiling_.aim(work, batch, tile);
@@ -180,20 +181,23 @@ class RowEngine {
 
   void share_each_batch() const {
     const StatisticsBuffer<C> statistics(tiling_.batches() * segments_, tiling_.rows());
-    parallel_for(
-        tiling_.batches() * segments_, segment_ * tiling_.tile_cost(), [&](int64_t begin, int64_t end) {
-          Work work = tiling_.make_work();
-          const StatisticsBuffer<C> spare(1, tiling_.rows());
-          for (int64_t i = begin; i < end; ++i) {
-            measure_segment(work, tiling_.cursor(i / segments_), i % segments_, statistics[i], spare[0]);
-          }
-        });
+    parallel_for(tiling_.batches() * segments_, segment_ * tiling_.tile_cost(),
+                 [&](int64_t begin, int64_t end) {
+                   Work work = tiling_.make_work();
+                   const StatisticsBuffer<C> slots(pairwise_slots(segment_), tiling_.rows());
+                   for (int64_t i = begin; i < end; ++i) {
+                     const int64_t tile = i % segments_ * segment_;
+                     measure_tiles(work, tiling_.cursor(i / segments_), tile, std::min(tiles_, tile + segment_),
+                                   statistics[i], slots);
+                   }
+                 });
     Work work = tiling_.make_work();
     for (int64_t batch = 0; batch < tiling_.batches(); ++batch) {
       const int64_t first = batch * segments_;
       tiling_.aim(work, tiling_.cursor(batch), 0);
-      for (int64_t i = 1; i < segments_; ++i)
-        kernel_.merge(statistics[first], statistics[first + i], work.tile.extent.rows);
+      join_pairwise(segments_, [&](int64_t into, int64_t from) {
+        kernel_.merge(statistics[first + into], statistics[first + from], work.tile.extent.rows);
+      });
       kernel_.conclude(work, statistics[first]);
     }
     if (!writes_) return;

@@ -9,6 +9,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 
+inline constexpr int64_t kMostTileRows = 256;
+/// Along a row, a lane adds at most this many terms in turn.
+inline constexpr int64_t kRowChain = 256;
+
 struct Sum {
   static constexpr double kIdentity = 0;
   template <class V>
@@ -131,8 +135,10 @@ struct Tile {
       visit<true>([&](Spot<C, true> spot) {
         store(Op::combine(term(spot), spot.of_row(per_row)), per_row + spot.index);
       });
+    } else if (!std::is_same_v<Op, Sum> || extent.columns <= kRowChain * Ways * kLanes<C>) {
+      reduce_along<Op, Ways>(per_row, 0, extent.columns, term);
     } else {
-      reduce_along<Op, Ways>(per_row, term);
+      sum_in_spans<Ways>(per_row, term);
     }
   }
 
@@ -146,17 +152,29 @@ struct Tile {
     }
   }
 
+  template <int Ways, class Term>
+  HWY_NOINLINE HWY_FLATTEN void sum_in_spans(C* per_row, const Term term) const {
+    constexpr int64_t kSpan = kRowChain * Ways * kLanes<C>;
+    std::fill_n(per_row, extent.rows, 0);
+    for (int64_t begin = 0; begin < extent.columns; begin += kSpan) {
+      C sums[kMostTileRows];
+      reduce_along<Sum, Ways>(sums, begin, std::min(extent.columns, begin + kSpan), term);
+      for (int64_t row = 0; row < extent.rows; ++row) per_row[row] += sums[row];
+    }
+  }
+
+  /// With one way, a term's place in the sum follows from its column, so trailing zeros change no bit.
   template <class Op, int Ways, class Term>
-  HWY_INLINE void reduce_along(C* per_row, const Term& term) const {
-    const auto [rows, columns] = extent;
+  HWY_INLINE void reduce_along(C* per_row, int64_t begin, int64_t end, const Term& term) const {
+    const int64_t rows = extent.rows;
     const int64_t step = pitch;
-    const int64_t last = (columns - 1) / kLanes<C> * kLanes<C>;
-    const auto in_last = hn::FirstN(Tag<C>(), static_cast<std::size_t>(columns - last));
+    const int64_t last = (end - 1) / kLanes<C> * kLanes<C>;
+    const auto in_last = hn::FirstN(Tag<C>(), static_cast<std::size_t>(end - last));
     const Vec<C> identity = splat(static_cast<C>(Op::kIdentity));
     for (int64_t row = 0; row < rows; ++row) {
       const auto at = [&](int64_t i) { return term(Spot<C, false>{row, i, row * step + i}); };
       Vec<C> result = identity;
-      int64_t i = 0;
+      int64_t i = begin;
       if constexpr (Ways == 4) {
         for (; i + 4 * kLanes<C> <= last; i += 4 * kLanes<C>) {
           const Vec<C> first = at(i);

@@ -1,8 +1,10 @@
 // gemv and column_sum. A task sums one segment of the terms for one panel of the outputs, block by block.
-// All three sizes follow from the problem alone, so the threads cannot change a sum's order.
+// All three sizes follow from the problem alone, so the threads cannot change a sum's order. Blocks, and then
+// segments, are added pairwise.
 
 #include <numeric>
 
+#include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
 #include "cpu/engine/short_products.h"
 #include "cpu/parallel.h"
@@ -94,28 +96,37 @@ class Summer {
       : problem_(problem),
         plan_(plan),
         x_(std::min(plan.block, plan.segment)),
-        block_sums_(plan.panel * plan.fold),
+        pitch_(round_up(plan.panel * plan.fold, kLineBytes / kBytes<C>) + kLineBytes / kBytes<C>),
+        slots_(pairwise_slots(most_blocks(problem, plan)) * pitch_),
         staged_(plan.staged ? kStagedElements : 0) {
     if (problem.x.data == nullptr) fill<C>(x_.data(), std::min(plan.block, plan.segment), 1);
   }
 
   /// Sums the terms from `term` to `end` for a panel, into whole vectors.
   void sum(int64_t output, int64_t outputs, int64_t term, int64_t end, C* sums) {
-    const int64_t first = term;
-    for (Cursor<2> cursor(problem_.terms, term); term < end;) {
-      const int64_t count = std::min({plan_.block, cursor.run(), end - term});
-      const Input a =
-          advance(problem_.a, output * problem_.a_output_stride + cursor.offsets()[MatvecProblem::kA]);
-      sum_block(a, outputs, count, x_block(term, count, cursor.offsets()[MatvecProblem::kX]),
-                block_sums_.data());
-      if (term == first) fill<C>(sums, outputs, 0);
-      add_to(sums, block_sums_.data(), outputs);
-      term += count;
-      cursor.step(count);
-    }
+    const auto slot = [&](int i) { return slots_.data() + i * pitch_; };
+    Cursor<2> cursor(problem_.terms, term);
+    sum_pairwise(
+        [&](int i) {
+          const int64_t count = std::min({plan_.block, cursor.run(), end - term});
+          const Input a =
+              advance(problem_.a, output * problem_.a_output_stride + cursor.offsets()[MatvecProblem::kA]);
+          sum_block(a, outputs, count, x_block(term, count, cursor.offsets()[MatvecProblem::kX]), slot(i));
+          term += count;
+          cursor.step(count);
+          return term < end;
+        },
+        [&](int into, int from) { add_to(slot(into), slot(from), outputs); });
+    std::copy_n(slot(0), round_up(outputs, kLanes<C>), sums);
   }
 
  private:
+  /// A block also ends where the innermost axis of the terms does.
+  static int64_t most_blocks(const MatvecProblem& problem, const Plan& plan) {
+    const int64_t runs = problem.terms.rank == 1 ? 0 : divide_up(plan.segment, problem.terms.inner_size());
+    return divide_up(plan.segment, plan.block) + runs;
+  }
+
   const C* x_block(int64_t term, int64_t count, int64_t offset) {
     if (problem_.x.data == nullptr) return x_.data();
     if (term != held_term_) {
@@ -156,7 +167,9 @@ class Summer {
   const MatvecProblem& problem_;
   const Plan& plan_;
   Buffer<C> x_;
-  Buffer<C> block_sums_;
+  /// With a spare line, since a row of sums may be overrun by a vector.
+  int64_t pitch_;
+  Buffer<C> slots_;
   Buffer<C> staged_;
   const C* held_ = nullptr;
   int64_t held_term_ = -1;
@@ -274,8 +287,9 @@ HWY_NOINLINE void multiply_planned(const MatvecProblem& problem, int64_t terms) 
   parallel_for(panels, segments * pitch * kBytes<C>, [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) {
       C* sums = partials.data() + panel * pitch;
-      for (int64_t segment = 1; segment < segments; ++segment)
-        add_to(sums, sums + segment * panels * pitch, outputs_of(panel));
+      join_pairwise(segments, [&](int64_t into, int64_t from) {
+        add_to(sums + into * panels * pitch, sums + from * panels * pitch, outputs_of(panel));
+      });
       store_outputs(problem, panel * plan.panel, outputs_of(panel), sums);
     }
   });

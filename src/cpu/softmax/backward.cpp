@@ -15,17 +15,22 @@ HWY_INLINE V gradient(V y, V dy, V total, V scale) {
 template <class T>
 HWY_NOINLINE HWY_FLATTEN Compute<T> total_of_row(const T* y, const T* dy, int64_t count) {
   using C = Compute<T>;
-  // Two sums take turns, to hide an addition's latency.
-  Vec<C> sum = splat<C>(0);
-  Vec<C> other = sum;
-  for_each_vector<C>(count, [&](int64_t i, auto lanes) {
-    prefetch(y + i);
-    prefetch(dy + i);
-    const Vec<C> added = hn::MulAdd(load<C>(y + i, lanes), load<C>(dy + i, lanes), other);
-    other = sum;
-    sum = added;
-  });
-  return Sum::of_lanes(hn::Add(sum, other));
+  constexpr int64_t kSpan = kRowChain * kLanes<C>;
+  Vec<C> total = splat<C>(0);
+  for (; count > 0; count -= kSpan, y += kSpan, dy += kSpan) {
+    // Two sums take turns, to hide an addition's latency.
+    Vec<C> sum = splat<C>(0);
+    Vec<C> other = sum;
+    for_each_vector<C>(std::min(count, kSpan), [&](int64_t i, auto lanes) {
+      prefetch(y + i);
+      prefetch(dy + i);
+      const Vec<C> added = hn::MulAdd(load<C>(y + i, lanes), load<C>(dy + i, lanes), other);
+      other = sum;
+      sum = added;
+    });
+    total = hn::Add(total, hn::Add(sum, other));
+  }
+  return Sum::of_lanes(total);
 }
 
 /// Meanwhile fetches the inputs that lie `ahead` elements on.
