@@ -7,6 +7,8 @@ target_link_libraries(eaves_cpu PRIVATE eaves_internal eaves_highway OpenMP::Ope
 # The kernels are unrolled and fused by hand, so -O3 only costs build time, and contraction could round
 # a loop's tail unlike its body.
 target_compile_options(eaves_cpu PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=off -fno-math-errno)
+# Otherwise an edit to one kernel moves the loops of others, which changed rms_norm's speed by 5% on an AMD EPYC.
+target_compile_options(eaves_cpu PRIVATE -falign-loops=64)
 # libeaves_blas has the linker drop the kernels that it does not use.
 target_compile_options(eaves_cpu PRIVATE -ffunction-sections -fdata-sections)
 

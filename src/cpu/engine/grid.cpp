@@ -107,17 +107,28 @@ HWY_INLINE HWY_FLATTEN Vec<C> load_mask(const bool* from, Lanes lanes) {
 }
 
 template <class C, class T>
-HWY_NOINLINE void widen_rows(const T* from, int64_t stride, Extent extent, C* to, int64_t pitch) {
+HWY_NOINLINE HWY_FLATTEN void widen_rows(const T* from, int64_t stride, Extent extent, C* to, int64_t pitch) {
   const Lookahead lookahead(extent.rows, extent.columns * kBytes<T>, stride * kBytes<T>);
   for (int64_t row = 0; row < extent.rows; ++row, from += stride, to += pitch) {
     const int64_t ahead = lookahead.from(row);
-    for_each_vector<C>(extent.columns, [&](int64_t i, auto lanes) {
-      prefetch(from + i, ahead);
+    const auto convert = [&](int64_t i, auto lanes) {
       if constexpr (std::is_same_v<T, bool>) {
         store(load_mask<C>(from + i, lanes), to + i);
       } else {
         store(load<C>(from + i, lanes), to + i);
       }
+    };
+    int64_t done = 0;
+    if constexpr (sizeof(T) == 2 && sizeof(C) == 4) {
+      for (; done + 2 * kLanes<C> <= extent.columns; done += 2 * kLanes<C>) {
+        prefetch(from + done, ahead);
+        convert(done, Whole{});
+        convert(done + kLanes<C>, Whole{});
+      }
+    }
+    for_each_vector<C>(extent.columns - done, [&](int64_t i, auto lanes) {
+      prefetch(from + done + i, ahead);
+      convert(done + i, lanes);
     });
   }
 }
