@@ -99,6 +99,20 @@ TEST_F(LongSums, GemvOfManyTerms) {
   expect_all(out, kTenth * kTerms);
 }
 
+TEST_F(LongSums, MatmulSoftmaxOfManyTerms) {
+  for (const int64_t terms : {8193, 5 * 8192 + 7, 1 << 20}) {
+    // A row's two scores are 0 and about its number, from 1.
+    const double term = static_cast<float>(1.1 / static_cast<double>(terms));
+    const Array a = given("a", f32, {2, 1}, {1, 2}).broadcast_to({2, terms});
+    const Array b = given("b", f32, {2}, {0, term}).broadcast_to({terms, 2});
+    const Array out = output("out", f32, {2, 2});
+    run([&](const Context&) { matmul_softmax(a.in(), b.in(), out.out()); });
+    const double first = 1 / (1 + std::exp(term * static_cast<double>(terms)));
+    const double second = 1 / (1 + std::exp(2 * term * static_cast<double>(terms)));
+    expect(out, {first, 1 - first, second, 1 - second}, kError);
+  }
+}
+
 TEST_F(LongSums, AttentionOverManyTokens) {
   constexpr int64_t kTokens = 1 << 23;
   const Array q = constant(0, {1, 1, 1});

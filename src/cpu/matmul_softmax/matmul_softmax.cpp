@@ -2,6 +2,7 @@
 // goes through softmax at once.
 
 #include "cpu/backend.h"
+#include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
 #include "cpu/parallel.h"
 #include "problem/softmax.h"
@@ -20,6 +21,8 @@ constexpr int64_t kColumns = kVectors * kLanes<C>;
 constexpr int64_t kPanelDepth = 64;
 /// Columns of a converted at a time, into slices as wide as a panel is deep.
 constexpr int64_t kDepth = 512;
+/// The panels of so many terms are added in turn. Such chains are then added pairwise.
+constexpr int64_t kChainedDepth = 128 * kPanelDepth;
 
 /// Rows of scores, `pitch` apart.
 template <class C>
@@ -132,7 +135,9 @@ class Block {
         // The extra line keeps the rows from sharing cache sets.
         pitch_(round_up(problem.n, kLanes<C>) + kLineBytes / kBytes<C>),
         a_(slices_ * slice_),
-        scratch_(scores_in_output(problem) ? 0 : rows * pitch_) {
+        scratch_(scores_in_output(problem) ? 0 : rows * pitch_),
+        slots_((pairwise_slots(std::max<int64_t>(1, divide_up(problem.k, kChainedDepth))) - 1) * rows *
+               pitch_) {
     fill<C>(a_.data(), slices_ * slice_, 0);
     if (problem.k == 0) fill<C>(scratch_.data(), rows * pitch_, 0);
   }
@@ -168,6 +173,25 @@ class Block {
 
  private:
   void multiply(Input a, Input b, Scores<C> scores, Extent extent) const {
+    const auto slot = [&](int i) {
+      return i == 0 ? scores : Scores<C>{slots_.data(), pitch_}.at((i - 1) * extent.rows, 0);
+    };
+    int64_t term = 0;
+    sum_pairwise(
+        [&](int i) {
+          multiply_chain(a, b, term, slot(i), extent);
+          term += kChainedDepth;
+          return term < problem_.k;
+        },
+        [&](int into, int from) {
+          for (int64_t row = 0; row < extent.rows; ++row) {
+            C* sums = slot(into).at(row, 0).data;
+            std::transform(sums, sums + extent.columns, slot(from).at(row, 0).data, sums, std::plus());
+          }
+        });
+  }
+
+  void multiply_chain(Input a, Input b, int64_t term, Scores<C> scores, Extent extent) const {
     const Strides a_strides{problem_.a_stride[0], problem_.a_stride[1]};
     const Strides b_strides{problem_.b_stride[0], problem_.b_stride[1]};
     const bool dots = takes_dots(problem_);
@@ -175,7 +199,7 @@ class Block {
     const int64_t a_pitch = dots ? slices_ * kPanelDepth : kPanelDepth;
     // Threads take whole bands of dots, or they could change a sum's order.
     const int64_t share = dots ? std::max(kColumns<C>, banded_rows<C>(b_strides.column)) : kColumns<C>;
-    for (int64_t start = 0; start < problem_.k; start += kDepth) {
+    for (int64_t start = term; start < std::min(problem_.k, term + kChainedDepth); start += kDepth) {
       const int64_t depth = std::min(problem_.k - start, kDepth);
       for (int64_t k = 0; k < depth; k += a_pitch) {
         widen(advance(a, (start + k) * a_strides.column), a_strides,
@@ -191,7 +215,7 @@ class Block {
           dot_rows(part, b_strides.column, {columns, depth}, a_.data(), scores.data + first,
                    {extent.rows, a_pitch, scores.pitch});
         } else {
-          multiply_panels(part, b_strides, {depth, columns}, extent.rows, scores.at(0, first), start > 0);
+          multiply_panels(part, b_strides, {depth, columns}, extent.rows, scores.at(0, first), start > term);
         }
       });
     }
@@ -227,6 +251,7 @@ class Block {
   int64_t pitch_;
   Buffer<C> a_;
   Buffer<C> scratch_;
+  Buffer<C> slots_;
 };
 
 /// More rows share the conversion of b, but their scores should stay in L2 (1 MiB on Skylake-SP).
