@@ -1,5 +1,6 @@
 #include <exception>
 
+#include "cpu/fork.h"
 #include "eaves/error.h"
 #include "eaves/system.h"
 #include "operation.h"
@@ -53,6 +54,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = EAVES_VERSION;
   module.def("system_info", describe_system);
   module.attr("operations") = nb::dict();
+  eaves::cpu::stop_pool_before_forks();
   bind_moves_and_sums(module);
   bind_softmax(module);
   bind_rope(module);

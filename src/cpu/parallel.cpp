@@ -9,6 +9,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
+#include "cpu/fork.h"
 
 namespace eaves::cpu {
 namespace {
@@ -21,42 +22,53 @@ constexpr int64_t kMaxRangesPerThread = 16;
 /// Starting a thread takes about as long as this much traffic.
 constexpr double kThreadStartBytes = 1 << 20;
 
-/// Whether this is the thread that forked, in a child. libgomp would have it wait forever for the parent's
-/// pool. Stopping that pool before the fork would cost the parent its threadprivate data.
-thread_local bool pool_is_lost = false;
+/// A thread's OpenMP pool, as far as we know. It is lost in the child of a fork, where libgomp would wait
+/// forever for the parent's threads.
+enum class Pool : std::uint8_t { unknown, used, stopped, lost };
+thread_local Pool pool = Pool::unknown;
+std::atomic<bool> stops_pool = false;
+
+void before_fork() {
+  if (stops_pool && pool == Pool::used && omp_pause_resource_all(omp_pause_soft) == 0) pool = Pool::stopped;
+}
+
 // Set up at load time, because another library may start the shared pool before our first call.
-[[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, [] { pool_is_lost = true; });
+[[maybe_unused]] const int kForkHook = pthread_atfork(
+    before_fork, [] { pool = pool == Pool::stopped ? Pool::used : pool; },
+    [] { pool = pool == Pool::stopped ? Pool::used : Pool::lost; });
 
 /// Calls work() on every thread of a team.
 template <class Work>
-void run_team(const Work& work) {
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-  const int threads = thread_count();
-  if (pool_is_lost) {
+void run_team(double bytes, const Work& work) {
+  if (pool == Pool::lost) {
     // A nested team does without the pool, and starts threads of its own.
+    const auto threads = static_cast<int>(std::clamp<double>(bytes / kThreadStartBytes, 1, thread_count()));
 #pragma omp parallel num_threads(1)
 #pragma omp parallel num_threads(threads)
     work();
   } else {
-#pragma omp parallel num_threads(threads)
+    pool = Pool::used;
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel
     work();
   }
 }
 
 }  // namespace
 
+void stop_pool_before_forks() { stops_pool = true; }
+
 int thread_count() { return omp_get_max_threads(); }
 
 void run_on_threads(int64_t count, double bytes, RangeFunction function, const void* body) {
-  if (omp_in_parallel() != 0 || thread_count() == 1 ||
-      (pool_is_lost && bytes < kThreadStartBytes * thread_count())) {
+  if (omp_in_parallel() != 0 || thread_count() == 1) {
     function(body, 0, count);
     return;
   }
   std::atomic<int64_t> taken = 0;
   std::atomic_flag failed;
   std::exception_ptr failure;
-  run_team([&] {
+  run_team(bytes, [&] {
     const DefaultFloatMode mode;
     const int64_t threads = omp_get_num_threads();
     const auto rounds = static_cast<int64_t>(bytes / kRangeBytes) / threads;
