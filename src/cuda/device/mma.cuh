@@ -92,7 +92,8 @@ class alignas(8) Mailbox {
 #endif
   }
 
-  /// By every thread of the cluster: waits until this round's bytes have come.
+  /// By every thread of the cluster: waits until this round's bytes have come. Other blocks released them, so
+  /// the wait must acquire at the cluster's scope; by default it has only the block's.
   EAVES_DEVICE void receive([[maybe_unused]] int bytes, [[maybe_unused]] int round) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
@@ -101,7 +102,8 @@ class alignas(8) Mailbox {
     }
     for (std::uint32_t done = 0; done == 0;) {
       asm volatile(
-          "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+          "{\n.reg .pred p;\nmbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;\n"
+          "selp.u32 %0, 1, 0, p;\n}"
           : "=r"(done)
           : "r"(address_of(this)), "r"(round & 1)
           : "memory");
