@@ -1,6 +1,8 @@
 // Everything that calls the CUDA runtime.
 
+#include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <bit>
@@ -29,6 +31,15 @@ void check(cudaError_t status, const char* action) {
   cudaGetLastError();  // so that the next call starts clean
   if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
   throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+/// The runtime's codes have the driver's values.
+void check(CUresult status, const char* action) { check(static_cast<cudaError_t>(status), action); }
+
+/// The driver is not linked, as a machine with no GPU need not have it. The runtime has loaded it by now.
+template <class Function>
+Function* from_driver(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
 }
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -115,6 +126,8 @@ cudaMemPool_t make_pool(int device) {
 struct DeviceState {
   std::once_flag described;
   std::once_flag pooled;
+  std::once_flag retained;
+  CUcontext context = nullptr;
   DeviceInfo info{};
   cudaMemPool_t pool = nullptr;
 };
@@ -130,6 +143,19 @@ DeviceState& state_of(Device device) {
                       std::to_string(states.size()) + " found");
   }
   return states[device.index];
+}
+
+/// cudaSetDevice() makes a context, so putting a new thread back on its default of GPU 0 would take memory
+/// there. The driver's stack of contexts can return to having none.
+struct ContextStack {
+  decltype(cuCtxGetDevice)* top_device = from_driver<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+  decltype(cuCtxPushCurrent)* push = from_driver<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent_v2");
+  decltype(cuCtxPopCurrent)* pop = from_driver<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent_v2");
+};
+
+const ContextStack& contexts() {
+  static const ContextStack stack;
+  return stack;
 }
 
 }  // namespace
@@ -150,19 +176,25 @@ std::vector<std::string> device_names() {
 
 Queue::Queue(Device device, const Context& context) : device_(device), context_(context) {
   DeviceState& state = state_of(device);
-  check(cudaGetDevice(&previous_device_), "find the current device");
-  if (previous_device_ != device.index) check(cudaSetDevice(device.index), "select the device");
+  if (contexts().top_device(&previous_device_) != CUDA_SUCCESS) previous_device_ = -1;
+  if (previous_device_ != device.index) {
+    std::call_once(state.retained, [&] {
+      const auto retain = from_driver<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+      check(retain(&state.context, device.index), "select the device");
+    });
+    check(contexts().push(state.context), "select the device");
+  }
   try {
     std::call_once(state.described, [&] { state.info = describe(device.index); });
   } catch (...) {
-    cudaSetDevice(previous_device_);
+    if (previous_device_ != device.index) contexts().pop(nullptr);
     throw;
   }
   info_ = &state.info;
 }
 
 Queue::~Queue() {
-  if (previous_device_ != device_.index) cudaSetDevice(previous_device_);
+  if (previous_device_ != device_.index) contexts().pop(nullptr);
 }
 
 void launch_kernel(const void* kernel, const Grid& grid, const Queue& queue, const void* args) {
