@@ -6,14 +6,8 @@ namespace eaves::cuda {
 namespace {
 
 template <class A>
-struct ColumnArgs {
-  const A* a;
+struct ColumnArgs : Product<A> {
   Extent extent;
-  Input x;
-  int64_t x_stride;
-  int64_t rows;
-  int64_t columns;
-  int64_t row_stride;
   /// Where several rows were folded into one, the last may be shorter.
   int64_t last_row_columns;
   int64_t rows_per_split;
@@ -24,12 +18,11 @@ struct ColumnArgs {
   /// What a block adds its threads' sums up as: rows of so many columns, which may unfold its own.
   int sum_rows;
   int sum_pitch;
-  SumTarget<Compute<A>> target;
 };
 
-/// Of `count` rows, a block's depth apart.
+/// Of `count` rows, `step` apart.
 template <int Rows, class A>
-EAVES_DEVICE Values<Compute<A>, Rows> load_weights(const ColumnArgs<A>& args, int64_t row, int count) {
+EAVES_DEVICE Values<Compute<A>, Rows> load_weights(const Product<A>& args, int64_t row, int step, int count) {
   Values<Compute<A>, Rows> weights;
 #pragma unroll
   for (int u = 0; u < Rows; ++u) weights[u] = 1;
@@ -37,26 +30,27 @@ EAVES_DEVICE Values<Compute<A>, Rows> load_weights(const ColumnArgs<A>& args, in
   switch_vector<A>(args.x.type, [&]<class X>(std::type_identity<X>) {
     const X* x = static_cast<const X*>(args.x.data) + row * args.x_stride;
 #pragma unroll
-    for (int u = 0; u < Rows; ++u, x += args.depth.value() * args.x_stride) {
+    for (int u = 0; u < Rows; ++u, x += step * args.x_stride) {
       if (u < count) weights[u] = load_value(x);
     }
   });
   return weights;
 }
 
+template <class A>
+EAVES_DEVICE void add_weighted(Values<Compute<A>, kLanes<A>>& sums, const Pack<A>& pack, Compute<A> weight) {
+  const auto values = widen(pack);
+#pragma unroll
+  for (int i = 0; i < kLanes<A>; ++i) sums[i] += weight * values[i];
+}
+
 /// A thread adds up one pack of columns, over `count` rows. Lanes outside the row hold rubbish that is never
 /// stored.
-template <class A, bool Aligned>
+template <class A>
 EAVES_DEVICE void add_rows(const ColumnArgs<A>& args, int64_t column, int64_t row, int count,
                            Values<Compute<A>, kLanes<A>>& sums) {
   constexpr int N = kLanes<A>;
-  constexpr int kUnroll = Aligned ? kColumnBatch : kColumnBatch / 2;
   const int step = args.depth.value();
-  const auto add = [&](const Pack<A>& pack, Compute<A> weight) {
-    const auto values = widen(pack);
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
-  };
   // A pack that reaches outside the array can only be among the first or the last.
 #pragma unroll 1
   for (int end = 0; end < 2 && count > 0;) {
@@ -67,32 +61,31 @@ EAVES_DEVICE void add_rows(const ColumnArgs<A>& args, int64_t column, int64_t ro
       continue;
     }
     const int last = at_most((edge + 1 == args.rows ? args.last_row_columns : args.columns) - column, N);
-    add(load_some(source, at_most(-column, N), last), load_weights<1>(args, edge, 1)[0]);
+    add_weighted(sums, load_some(source, at_most(-column, N), last), load_weights<1>(args, edge, step, 1)[0]);
     row += end == 0 ? step : 0;
     --count;
   }
 
   const A* source = args.a + row * args.row_stride + column;
   const auto add_batch = [&](int rows) {
-    Window<A> windows[kUnroll];
+    Pack<A> packs[kColumnBatch];
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u, source += step * args.row_stride) {
-      if (u < rows) Aligned ? windows[u].assign(load(source)) : windows[u].read(source);
+    for (int u = 0; u < kColumnBatch; ++u, source += step * args.row_stride) {
+      if (u < rows) packs[u] = load(source);
     }
-    const auto weights = load_weights<kUnroll>(args, row, rows);
+    const auto weights = load_weights<kColumnBatch>(args, row, step, rows);
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      if (u < rows) add(windows[u].pack(), weights[u]);
+    for (int u = 0; u < kColumnBatch; ++u) {
+      if (u < rows) add_weighted(sums, packs[u], weights[u]);
     }
   };
 #pragma unroll 1
-  for (; count >= kUnroll; count -= kUnroll, row += kUnroll * step) add_batch(kUnroll);
+  for (; count >= kColumnBatch; count -= kColumnBatch, row += kColumnBatch * step) add_batch(kColumnBatch);
   if (count > 0) add_batch(count);
 }
 
-/// If `Aligned`, a thread's rows are equally misaligned, and it takes the columns that their aligned packs
-/// hold.
-template <class A, bool Aligned>
+/// A thread's rows are equally misaligned, and it takes the columns that their aligned packs hold.
+template <class A>
 __global__ void __launch_bounds__(kColumnThreads, kWidth<A> == 1 ? 2 : 3)
     column_sums(const __grid_constant__ ColumnArgs<A> args) {
   using C = Compute<A>;
@@ -104,7 +97,6 @@ __global__ void __launch_bounds__(kColumnThreads, kWidth<A> == 1 ? 2 : 3)
   const int64_t first_column = int64_t{strip} * args.strip_columns;
   const int columns = at_most(args.columns - first_column, args.strip_columns);
   const auto shift_at = [&](int row) {
-    if (!Aligned) return 0;
     return (misalignment(args.a) / kWidth<A> + row * static_cast<int>(args.row_stride & (N - 1))) & (N - 1);
   };
   const int column = pack * N - shift_at(level);
@@ -115,8 +107,7 @@ __global__ void __launch_bounds__(kColumnThreads, kWidth<A> == 1 ? 2 : 3)
   begin_kernel();
 
   Values<C, N> sums{};
-  if (args.target.wants_product())
-    add_rows<A, Aligned>(args, first_column + column, first_row + level, count, sums);
+  if (args.target.wants_product()) add_rows(args, first_column + column, first_row + level, count, sums);
   admit_next_kernel();
   store(shared + thread_index() * N, narrow<C>(sums));
   __syncthreads();
@@ -131,28 +122,77 @@ __global__ void __launch_bounds__(kColumnThreads, kWidth<A> == 1 ? 2 : 3)
 }
 
 template <class A>
+struct FewRowArgs : Product<A> {
+  Extent extent;
+  /// The first pack starts so many columns early, which aligns the stores.
+  int lead;
+};
+
+/// A thread sums whole columns, and writes them as a pack.
+template <class A>
+__global__ void __launch_bounds__(kShortRowThreads) few_row_sums(const __grid_constant__ FewRowArgs<A> args) {
+  constexpr int N = kLanes<A>;
+  // H100: with four, fewer threads fit, and two rows of bf16 reach 97% of a copy, not 101%.
+  constexpr int kBatch = 2;
+  const int64_t column = (block_index() * kShortRowThreads + thread_index()) * N - args.lead;
+  const bool inside = column >= N && column + 2 * N <= args.columns;
+  const int first = inside ? 0 : at_most(-column, N);
+  const int last = inside ? N : at_most(args.columns - column, N);
+  const A* source = args.a + column;
+  begin_kernel();
+  admit_next_kernel();
+
+  const int rows = args.target.wants_product() ? static_cast<int>(args.rows) : 0;
+  Values<Compute<A>, N> sums{};
+#pragma unroll 1
+  for (int row = 0; row < rows; row += kBatch) {
+    Window<A> windows[kBatch];
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u, source += args.row_stride) {
+      if (u > 0 && row + u == rows) break;
+      inside || Window<A>::fits(source, args.extent) ? windows[u].read(source)
+                                                     : windows[u].assign(load_some(source, first, last));
+    }
+    const auto weights = load_weights<kBatch>(args, row, 1, rows - row);
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      if (u == 0 || row + u < rows) add_weighted(sums, windows[u].pack(), weights[u]);
+    }
+  }
+  args.target.template finish<N>(column, sums, first, last);
+}
+
+template <class A>
 void sum_columns_of(const MatvecProblem& problem, const Queue& queue) {
   using C = Compute<A>;
   const MatrixShape matrix{problem.terms.inner_size(), problem.outputs,
                            problem.terms.inner_stride(MatvecProblem::kA), kWidth<A>,
                            misalignment(problem.a.data)};
+  const Extent extent =
+      extent_of_rows(problem.a.data, kWidth<A>, matrix.rows, matrix.row_stride, matrix.columns);
+  if (has_few_rows(matrix, queue.info())) {
+    const int lead = misalignment(problem.out.data) / size_of(problem.out.type) % kLanes<A>;
+    const Grid grid{ceil_div<int64_t>(lead + matrix.columns, kShortRowThreads * kLanes<A>), kShortRowThreads};
+    return launch(few_row_sums<A>, grid, queue, {{problem, matrix}, extent, lead});
+  }
   const ColumnSumPlan plan = plan_column_sums(matrix, problem.x.data != nullptr, queue.info());
-  const int64_t columns = matrix.columns * plan.fold;
-  const int64_t rows = ceil_div<int64_t>(matrix.rows, plan.fold);
+  const MatrixShape folded = matrix.folded(plan.fold);
   // A block that sees folded rows whole, and with no gap, unfolds its own sums.
-  const int unfolded = plan.lanes * kLanes<A> == columns && plan.strips == 1 ? plan.fold : 1;
+  const int unfolded = plan.lanes * kLanes<A> == folded.columns && plan.strips == 1 ? plan.fold : 1;
   const int64_t partial_rows = plan.splits * plan.fold / unfolded;
   const Scratch partials(queue, partial_rows > 1 ? partial_rows * matrix.columns * sizeof(C) : 0);
 
-  launch(
-      plan.reads_aligned ? column_sums<A, true> : column_sums<A, false>,
-      {plan.strips * plan.splits, kColumnThreads}, queue,
-      {static_cast<const A*>(problem.a.data),
-       extent_of_rows(problem.a.data, kWidth<A>, matrix.rows, matrix.row_stride, matrix.columns), problem.x,
-       problem.terms.inner_stride(MatvecProblem::kX), rows, columns, matrix.row_stride * plan.fold,
-       (matrix.rows - (rows - 1) * plan.fold) * matrix.columns, plan.rows_per_split, SmallDivisor(plan.strips),
-       plan.strip_packs * kLanes<A>, SmallDivisor(plan.lanes), SmallDivisor(plan.depth), plan.depth * unfolded,
-       plan.lanes * kLanes<A> / unfolded, SumTarget<C>(problem, partials.as<C>(), columns / unfolded)});
+  launch(column_sums<A>, {plan.strips * plan.splits, kColumnThreads}, queue,
+         {{problem, folded, partials.as<C>(), folded.columns / unfolded},
+          extent,
+          (matrix.rows - (folded.rows - 1) * plan.fold) * matrix.columns,
+          plan.rows_per_split,
+          SmallDivisor(plan.strips),
+          plan.strip_packs * kLanes<A>,
+          SmallDivisor(plan.lanes),
+          SmallDivisor(plan.depth),
+          plan.depth * unfolded,
+          plan.lanes * kLanes<A> / unfolded});
   if (partial_rows > 1) sum_partials(problem, partials.as<C>(), partial_rows, queue);
 }
 

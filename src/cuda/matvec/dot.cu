@@ -1,6 +1,6 @@
 // dot and nrm2: each block sums one stretch, and a second kernel joins the blocks in a fixed order.
 
-#include "cuda/engine/reduce/reduce.cuh"
+#include "cuda/engine/reduce/block.cuh"
 #include "problem/reduce.h"
 
 namespace eaves::cuda {
@@ -156,24 +156,6 @@ struct Nrm2 {
                       std::sqrt(small) / kScale<C>);
   }
 };
-
-/// The result is in thread 0.
-template <class C, std::size_t N>
-EAVES_DEVICE std::array<C, N> sum_block(std::array<C, N> sums) {
-  __shared__ C shared[N][kWarp];
-  const int lane = thread_index() % kWarp;
-#pragma unroll
-  for (std::size_t i = 0; i < N; ++i) {
-    const C sum = reduce_lanes(sums[i], Plus{});
-    if (lane == 0) shared[i][thread_index() / kWarp] = sum;
-  }
-  __syncthreads();
-  if (thread_index() >= kWarp) return sums;
-#pragma unroll
-  for (std::size_t i = 0; i < N; ++i)
-    sums[i] = reduce_lanes(lane < block_threads() / kWarp ? shared[i][lane] : 0, Plus{});
-  return sums;
-}
 
 template <class Op, class T, bool Aligned>
 __global__ void __launch_bounds__(kThreads, 4)

@@ -81,7 +81,7 @@ void sum_elements_as(const MatvecProblem& problem, const Queue& queue) {
   launch(element_sums<C>, {tiles * splits, threads}, queue,
          {problem.a, problem.x, problem.outputs, problem.a_output_stride, terms, ceil_div(terms, splits),
           Divisor(splits), Teams::of(threads, size, along_terms),
-          SumTarget<C>(problem, partials.as<C>(), problem.outputs), Indexer(problem.terms)});
+          SumTarget<C>::of(problem, partials.as<C>(), problem.outputs), Indexer(problem.terms)});
   if (splits > 1) sum_partials(problem, partials.as<C>(), splits, queue);
 }
 

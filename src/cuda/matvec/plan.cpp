@@ -10,6 +10,8 @@ constexpr int kPacksForBlock = 128;  // H100
 /// A misaligned row's edges cost a round of their own, so it goes to fewer threads.
 constexpr int kMisalignedRounds = 3;  // H100
 constexpr int kEarlyBytes = 8 << 20;  // H100
+/// A block's span of short rows. With half as much, fp8 loses up to 17% of an H100's copy.
+constexpr int kStagedBytes = 16384;
 
 /// The narrowest strip of packs that a block takes from a wide matrix.
 constexpr int kStripPacks = 16;  // H100
@@ -68,18 +70,47 @@ RowSumPlan plan_row_sums(const MatrixShape& matrix, bool aligned, const DeviceIn
   return plan;
 }
 
+std::optional<StagedRowPlan> plan_staged_rows(const MatrixShape& matrix) {
+  const int64_t packs = matrix.packs();
+  // Short f64 rows are faster staged, unless they can pass L1 by (H100).
+  const bool fits_packs =
+      matrix.aligned() && packs >= kRowsPerTeam && (matrix.width < 8 || packs >= 16 || packs % 4 == 0);
+  // H100: staged f32 rows of 417 reach 98% of a copy and packs 93%; bf16 rows of 1001 reach 95% and 99%.
+  const bool is_short = packs <= (matrix.width < 4 ? 80 : kPacksForBlock);
+  if (matrix.row_stride != matrix.columns || !is_short || fits_packs) return std::nullopt;
+  const auto columns = static_cast<int>(matrix.columns);
+  const int row_bytes = columns * matrix.width;
+  const int team =
+      power_of_two(ceil_div(row_bytes * kStagedRows * kShortRowThreads, 3 * kStagedBytes / 2), 1, kWarp);
+  const int batch = kStagedRows * kShortRowThreads / team;
+  const int rows = batch * std::max(1, kStagedBytes / (batch * row_bytes));
+  const int vector_offset = round_up(rows * row_bytes, kPackBytes) + kLineBytes;
+  const Grid grid{ceil_div<int64_t>(matrix.rows, rows), kShortRowThreads,
+                  vector_offset + columns * std::max(4, matrix.width)};
+  return StagedRowPlan{grid, team, rows, vector_offset};
+}
+
+bool has_few_rows(const MatrixShape& matrix, const DeviceInfo& device) {
+  // To reach 90% of an H100's copy, a block that joins its threads' sums needs a batch for each row of a
+  // period, or eight batches in fp8. A thread on its own waits for each pair of rows, which only many waves
+  // hide.
+  const int batches = std::max(matrix.period(), matrix.width == 1 ? 8 : 1);
+  const int64_t wave = int64_t{device.multiprocessors} * device.max_threads;
+  return matrix.rows < batches * kColumnBatch &&
+         (matrix.rows <= kColumnBatch || 2 * batches * matrix.packs() >= matrix.rows * wave);
+}
+
 ColumnSumPlan plan_column_sums(const MatrixShape& matrix, bool weighted, const DeviceInfo& device) {
   ColumnSumPlan plan{};
   const int64_t rows_per_partial = int64_t{kScratchRatio} * std::max(4, matrix.width) / matrix.width;
   const bool folds =
       !weighted && matrix.row_stride == matrix.columns && matrix.rows >= matrix.period() * rows_per_partial;
   plan.fold = folds ? matrix.period() : 1;
-  const int64_t rows = ceil_div<int64_t>(matrix.rows, plan.fold);
-  const int64_t packs = ceil_div<int64_t>(matrix.columns * plan.fold, matrix.lanes());
+  const int64_t rows = matrix.folded(plan.fold).rows;
+  const int64_t packs = matrix.folded(plan.fold).packs();
 
-  plan.reads_aligned = plan.fold == matrix.period() || rows >= kColumnBatch * matrix.period();
-  const int period = plan.reads_aligned ? matrix.period() / plan.fold : 1;
-  const int extra_lane = plan.reads_aligned && (period > 1 || matrix.misalignment != 0) ? 1 : 0;
+  const int period = matrix.period() / plan.fold;
+  const int extra_lane = period > 1 || matrix.misalignment != 0 ? 1 : 0;
   const int64_t most_splits = std::max<int64_t>(1, rows / rows_per_partial);
   // Few rows need wide strips to occupy a block, and narrow rows are best read whole.
   int wanted_lanes = packs > 4 * kColumnThreads ? 4 * kStripPacks : (1 + extra_lane) * kStripPacks;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "cuda/plan/device_info.h"
 #include "cuda/plan/divisor.h"
 
@@ -22,6 +24,10 @@ struct MatrixShape {
   /// Rows so many apart are equally misaligned.
   [[nodiscard]] int period() const;
   [[nodiscard]] bool aligned() const { return misalignment == 0 && period() == 1; }
+  /// With so many rows, which lie end to end, seen as one.
+  [[nodiscard]] MatrixShape folded(int fold) const {
+    return {ceil_div(rows, fold), columns * fold, row_stride * fold, width, misalignment};
+  }
 };
 
 /// A team's rows share each pack of the vector.
@@ -51,17 +57,31 @@ struct RowSumPlan {
 /// `aligned` says that the rows and the vector are all whole, aligned packs.
 RowSumPlan plan_row_sums(const MatrixShape& matrix, bool aligned, const DeviceInfo& device);
 
+/// The rows for which a team reads each element of the vector once.
+inline constexpr int kStagedRows = 4;
+
+/// Sums along short rows: a block copies a span of whole rows to shared memory.
+struct StagedRowPlan {
+  Grid grid;
+  /// A power of two up to a warp.
+  int team;
+  int rows_per_block;
+  /// Of the vector in shared memory, in bytes.
+  int vector_offset;
+};
+
+/// Nothing where the rows have gaps between them, or are quicker read as packs.
+std::optional<StagedRowPlan> plan_staged_rows(const MatrixShape& matrix);
+
 inline constexpr int kColumnThreads = 256;
 /// The rows that a thread has in flight.
 inline constexpr int kColumnBatch = 8;
 
-/// Sums down the columns: a block takes one strip of packs, over one split of the rows.
+/// Sums down the columns: a block takes one strip of packs, over one split of the rows. It reads whole
+/// periods of rows side by side, so that a thread's rows are equally misaligned.
 struct ColumnSumPlan {
   /// So many rows are seen as one of whole packs; the partial sums unfold them.
   int fold;
-  /// Whether a block takes whole periods of rows, so that a thread's rows are equally misaligned. Few rows
-  /// would leave it idle, and are read through windows instead.
-  bool reads_aligned;
   int strip_packs;
   /// The threads along a strip, which are one more than its packs where rows start within packs.
   int lanes;
@@ -71,6 +91,9 @@ struct ColumnSumPlan {
   int64_t splits;
   int64_t rows_per_split;
 };
+
+/// Whether each thread should sum whole columns, which needs no join and lets it write packs.
+bool has_few_rows(const MatrixShape& matrix, const DeviceInfo& device);
 
 /// Rows can be folded only where they have no weights.
 ColumnSumPlan plan_column_sums(const MatrixShape& matrix, bool weighted, const DeviceInfo& device);

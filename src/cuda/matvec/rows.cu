@@ -2,6 +2,8 @@
 // read in aligned packs. Where its rows start within packs, the vector is shifted to meet them.
 
 #include "cuda/device/lookahead.cuh"
+#include "cuda/device/stage.cuh"
+#include "cuda/engine/reduce/block.cuh"
 #include "cuda/matvec/matvec.cuh"
 
 namespace eaves::cuda {
@@ -10,17 +12,10 @@ namespace {
 constexpr int R = kRowsPerTeam;
 
 template <class A>
-struct RowArgs {
-  const A* a;
-  Input x;
-  int64_t x_stride;
+struct RowArgs : Product<A> {
   /// The elements at either end of x that share a pack with what lies outside it.
   int x_margins[2];
-  int64_t rows;
-  int64_t columns;
-  int64_t row_stride;
   RowSumPlan plan;
-  SumTarget<Compute<A>> target;
 };
 
 /// A pack's worth of x, which is contiguous and of type X unless X is void.
@@ -131,16 +126,60 @@ __global__ void __launch_bounds__(Long ? kMaxRowTeam : kShortRowThreads, kLeastB
   // Neighbouring lanes trade rows, so that one reduction serves both.
   const int own = thread_index() & 1;
   C sum = (own == 0 ? sums[0] : sums[1]) + __shfl_xor_sync(kWholeWarp, own == 0 ? sums[1] : sums[0], 1);
-  sum = reduce_lanes(sum, Plus{}, Long ? kWarp : plan.team, R);
   if constexpr (Long) {
-    __shared__ C shared[kWarp];
-    if (threadIdx.x % kWarp < R) shared[threadIdx.x / kWarp * R + own] = sum;
-    __syncthreads();
-    if (thread_index() >= kWarp) return;
-    sum = reduce_lanes(thread_index() * (kWarp / R) < plan.team ? shared[thread_index()] : 0, Plus{}, kWarp, R);
+    sum = sum_block<R>(std::array{sum})[0];
+  } else {
+    sum = reduce_lanes(sum, Plus{}, plan.team, R);
   }
   const int64_t row = first_row + own * period;
   if (member < R && row < args.rows) args.target.put(split, row, sum);
+}
+
+template <class A>
+struct StagedArgs : Product<A> {
+  StagedRowPlan plan;
+  Teams teams;
+};
+
+/// Short rows that lie end to end, which packs would fit badly. Shared memory holds the block's rows, then x.
+template <class A>
+__global__ void __launch_bounds__(kShortRowThreads)
+    staged_row_sums(const __grid_constant__ StagedArgs<A> args) {
+  using C = Compute<A>;
+  const Teams& teams = args.teams;
+  const auto columns = static_cast<int>(args.columns);
+  const int64_t first_row = block_index() * args.plan.rows_per_block;
+  const int rows = at_most(args.rows - first_row, args.plan.rows_per_block);
+  C* x = reinterpret_cast<C*>(dynamic_shared() + args.plan.vector_offset);
+  const A* span = args.a + first_row * columns;
+  begin_kernel();
+
+  const int read = args.target.wants_product() ? columns : 0;
+  // Unless the copy lies within lines as its source does, an H100 gives 93% of its bandwidth, not 98%.
+  const A* a = stage(dynamic_shared() + (misalignment(span, kLineBytes) & -kPackBytes), span, rows * read);
+#pragma unroll 1
+  for (int i = thread_index(); i < read; i += kShortRowThreads)
+    x[i] = args.x.data != nullptr ? load_as<C>(args.x, i * args.x_stride) : 1;
+  admit_next_kernel();
+  finish_staging();
+#pragma unroll 1
+  for (int base = 0; base < rows; base += kStagedRows * teams.count()) {
+    const int own = base + teams.team();
+    const A* row[kStagedRows];
+#pragma unroll
+    for (int r = 0; r < kStagedRows; ++r) row[r] = a + std::min(own + r * teams.count(), rows - 1) * columns;
+    Values<C, kStagedRows> sums{};
+#pragma unroll 4
+    for (int i = teams.member(); i < read; i += teams.size()) {
+#pragma unroll
+      for (int r = 0; r < kStagedRows; ++r) sums[r] += load_value(row[r] + i) * x[i];
+    }
+#pragma unroll
+    for (int r = 0; r < kStagedRows; ++r) sums[r] = reduce_lanes(sums[r], Plus{}, teams.size());
+    const int present = (rows - own + teams.count() - 1) * teams.size() / kShortRowThreads;
+    if (teams.member() == 0)
+      args.target.template finish<kStagedRows>(first_row + own, sums, 0, present, teams.count());
+  }
 }
 
 template <class A, class X, bool Aligned>
@@ -151,9 +190,12 @@ auto kernel_for(const RowSumPlan& plan) {
 template <class A>
 void sum_rows_of(const MatvecProblem& problem, const MatrixShape& matrix, const Queue& queue) {
   using C = Compute<A>;
+  if (const auto staged = plan_staged_rows(matrix)) {
+    const Teams teams = Teams::of(kShortRowThreads, staged->team, true);
+    return launch(staged_row_sums<A>, staged->grid, queue, {{problem, matrix}, *staged, teams});
+  }
   const Input& x = problem.x;
-  const int64_t x_stride = problem.terms.inner_stride(MatvecProblem::kX);
-  const bool contiguous = x.data != nullptr && x_stride == 1;
+  const bool contiguous = x.data != nullptr && problem.terms.inner_stride(MatvecProblem::kX) == 1;
   const bool aligned =
       contiguous && misalignment(x.data) == 0 && matrix.aligned() && matrix.columns % kLanes<A> == 0;
   RowSumPlan plan = plan_row_sums(matrix, aligned, queue.info());
@@ -176,15 +218,7 @@ void sum_rows_of(const MatvecProblem& problem, const MatrixShape& matrix, const 
   const int splits = plan.splits.value();
   const Scratch partials(queue, splits > 1 ? splits * matrix.rows * sizeof(C) : 0);
   launch(kernel, plan.grid, queue,
-         {static_cast<const A*>(problem.a.data),
-          x,
-          x_stride,
-          {head / x_width, tail / x_width},
-          matrix.rows,
-          matrix.columns,
-          matrix.row_stride,
-          plan,
-          SumTarget<C>(problem, partials.as<C>(), matrix.rows)});
+         {{problem, matrix, partials.as<C>(), matrix.rows}, {head / x_width, tail / x_width}, plan});
   if (splits > 1) sum_partials(problem, partials.as<C>(), splits, queue);
 }
 
@@ -194,7 +228,6 @@ void sum_rows(const MatvecProblem& problem, const Queue& queue) {
   const MatrixShape matrix{problem.outputs, problem.terms.inner_size(),
                            problem.outputs > 1 ? problem.a_output_stride : 0, size_of(problem.a.type),
                            misalignment(problem.a.data)};
-  if (try_staged_rows(problem, matrix, queue)) return;
   with_any_float(problem.a.type,
                  [&]<class A>(std::type_identity<A>) { sum_rows_of<A>(problem, matrix, queue); });
 }
