@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kPlainThreads)
 BandKernel kernel_for(const MatmulSoftmaxProblem& problem, const DeviceInfo& device) {
   return with_float(problem.type, [&]<class T>(std::type_identity<T>) -> BandKernel {
     if constexpr (kWidth<T> == 2) {
-      if (problem.k <= kMaxTensorDepth) return tensor_band_kernel<T>(problem, device);
+      if (suits_tensor_cores(problem)) return tensor_band_kernel<T>(problem, device);
     }
     return {matmul_softmax_plain<T>, kScoreTileColumns, kPlainThreads, 0};
   });
@@ -170,6 +170,7 @@ MatmulSoftmax describe(const MatmulSoftmaxProblem& problem) {
   MatmulSoftmax args{};
   args.problem = problem;
   args.batches = Indexer<5>(problem.batches);
+  args.scale = ScoreScale::of(problem.scoring.scale);
   args.b_by_columns = problem.b_stride[0] == 1;
   args.a_in_packs = in_packs(problem.a, kA, problem.a_stride, 1);
   args.b_in_packs = in_packs(problem.b, kB, problem.b_stride, args.b_by_columns ? 0 : 1);

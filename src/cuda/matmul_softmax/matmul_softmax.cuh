@@ -7,6 +7,7 @@
 #include "cuda/device/mask.cuh"
 #include "cuda/engine/reduce/reduce.cuh"
 #include "cuda/matmul_softmax/plan.h"
+#include "cuda/matmul_softmax/weights.cuh"
 #include "problem/softmax.h"
 
 namespace eaves::cuda {
@@ -14,6 +15,7 @@ namespace eaves::cuda {
 struct MatmulSoftmax {
   MatmulSoftmaxProblem problem;
   Indexer<5> batches;
+  ScoreScale scale;
   int band_rows;
   Divisor bands;
   Divisor splits;
@@ -125,9 +127,12 @@ struct BandKernel {
   int shared_bytes;
 };
 
-inline constexpr int kMaxTensorDepth = 256;
+/// Their kernels multiply the scale by log2(e), which must not overflow.
+inline bool suits_tensor_cores(const MatmulSoftmaxProblem& problem) {
+  return size_of(problem.type) == 2 && problem.k <= 256 && std::abs(problem.scoring.scale) <= 0x1p127;
+}
 
-/// For 16-bit data with k up to kMaxTensorDepth.
+/// For a problem that suits the tensor cores.
 template <class T>
 BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
 

@@ -14,8 +14,8 @@ constexpr int kWarpElements = 8192;
 constexpr int kStages = 3;
 constexpr int kPacksPerLane = 8;
 
-/// Most rows need no peak: their weights are taken as 2^(score + 32), and stand if the total is in range.
-constexpr float kUsualShift = -32;
+/// Most rows need no peak: their weights are taken as 4^(score + 16), and stand if the total is in range.
+constexpr float kUsualShift = -16;
 constexpr float kLargestTotal = 0x1p126F;
 
 EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
@@ -260,7 +260,7 @@ __global__ void __launch_bounds__(kOnePassWarps* kWarp)
   constexpr int kStageElements = Scores::kHeight * Scores::kPitch;
   const MatmulSoftmaxProblem& problem = args.problem;
   const Band band(args);
-  const auto scale = static_cast<float>(problem.scoring.scale * std::numbers::log2e);
+  const float scale = args.scale.base_four;
   const bool limited = problem.scoring.causal || problem.scoring.lengths.data != nullptr;
   auto* stages = reinterpret_cast<T*>(dynamic_shared() + Exchange::kSharedBytes);
   const auto stage_of = [&](int first_row) {
@@ -322,7 +322,7 @@ __global__ void __launch_bounds__(kOnePassWarps* kWarp)
     } else {
       scores.multiply(stage_of(first_row), [&](int i) { writer.write(i); });
       scores.for_each(
-          [&](float& x, int /*r*/, int /*c*/) { x = Weights::quick_weight(x, scale, kUsualShift); });
+          [&](float& x, int /*r*/, int /*c*/) { x = Weights::quick_weight(x, args.scale, kUsualShift); });
       if (!sees_all) scores.for_each([&](float& weight, int r, int c) { weight = seen(r, c) ? weight : 0; });
       totals = sum_rows();
       for (const float total : totals) careful |= total < 1 || total > kLargestTotal || total != total;
@@ -384,7 +384,7 @@ bool try_one_pass(const MatmulSoftmax& args, const Queue& queue) {
   const MatmulSoftmaxProblem& problem = args.problem;
   const bool in_packs =
       args.a_in_packs && args.b_in_packs && args.out_in_packs && (problem.n | problem.k) % kLanes<f16> == 0;
-  if (size_of(problem.type) != 2 || !in_packs || problem.scoring.mask.data != nullptr || problem.k > 128)
+  if (!suits_tensor_cores(problem) || !in_packs || problem.scoring.mask.data != nullptr || problem.k > 128)
     return false;
   return with_type<f16, bf16>(problem.type, [&]<class T>(std::type_identity<T>) {
     return problem.k <= 64 ? try_depth<T, 64>(args, queue) : try_depth<T, 128>(args, queue);

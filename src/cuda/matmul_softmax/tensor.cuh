@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
   const MatmulSoftmaxProblem& problem = args.problem;
   const Band band(args);
   const auto depth = static_cast<int>(problem.k);
-  const auto scale = static_cast<float>(problem.scoring.scale * (Masked ? 1 : std::numbers::log2e));
+  const float scale = Masked ? static_cast<float>(problem.scoring.scale) : args.scale.base_four;
   const T* b = static_cast<const T*>(problem.b) + band.b_offset();
   auto* stages = reinterpret_cast<T*>(dynamic_shared());
   const TileWriter<T, Shape> writer(args, band, stages + Shape::kStages * Shape::kStageElements);
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
       for (int c = 0; c < Tile::kColumns; ++c) {
 #pragma unroll
         for (int r = 0; r < Tile::kRows; ++r) {
-          const float weight = Row::quick_weight(tile(r, c), scale, rows[r].shift);
+          const float weight = Row::quick_weight(tile(r, c), args.scale, rows[r].shift);
           totals[r] = c == 0 ? weight : totals[r] + weight;
         }
       }
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
 #pragma unroll 1
   for (int column = 0; column < pass_end; column += kScoreTileColumns) {
     next_tile(pass_end + column, column, [&] {
-      writer.put(column, [&](int r, int c) { return Row::quick_weight(tile(r, c), scale, folded[r]); });
+      writer.put(column, [&](int r, int c) { return Row::quick_weight(tile(r, c), args.scale, folded[r]); });
     });
     if (column + kScoreTileColumns > quick_columns) {
       writer.put(column, [&](int r, int c) {

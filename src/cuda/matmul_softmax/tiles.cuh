@@ -221,7 +221,8 @@ class MaskTile {
   EAVES_DEVICE void read(int first_column) {
     const int64_t stride = args_.problem.scoring.mask_column_stride;
     const int own = first_column + Tile::column_of(0);
-    with_mask([&]<class Mask>(const Mask* mask) {
+    switch_mask<T>(args_.problem.scoring.mask.type, [&]<class Mask>(std::type_identity<Mask>) {
+      const auto* mask = static_cast<const Mask*>(args_.problem.scoring.mask.data);
       if (args_.mask_in_pairs && first_column + kScoreTileColumns <= columns_) {
         return for_each_pair([&](int r, int c, auto& words) {
           const auto pair = load<Mask, 2>(mask + offsets_[r] + own + Tile::step_to(c));
@@ -239,7 +240,7 @@ class MaskTile {
 
   /// Turns products into scores.
   EAVES_DEVICE void apply(Tile& tile, float scale) {
-    with_mask([&]<class Mask>(const Mask* /*mask*/) {
+    switch_mask<T>(args_.problem.scoring.mask.type, [&]<class Mask>(std::type_identity<Mask>) {
       for_each_pair([&](int r, int c, auto& words) {
         Pack<Mask, 2> pair;
         for (int w = 0; w < pair.kWords; ++w) pair.word[w] = words[w];
@@ -250,14 +251,6 @@ class MaskTile {
   }
 
  private:
-  template <class Body>
-  EAVES_DEVICE void with_mask(Body body) const {
-    const Input& mask = args_.problem.scoring.mask;
-    if (mask.type == DType::boolean) return body(static_cast<const bool*>(mask.data));
-    if (mask.type == DType::f32) return body(static_cast<const float*>(mask.data));
-    body(static_cast<const T*>(mask.data));
-  }
-
   template <class Visit>
   EAVES_DEVICE void for_each_pair(Visit visit) {
 #pragma unroll

@@ -7,28 +7,40 @@
 
 namespace eaves::cuda {
 
+/// What turns a product into a score in base four, and in base two. The kernels have no registers to spare for
+/// these, so they come from the host.
+struct ScoreScale {
+  float base_four;
+  float base_two;
+
+  static ScoreScale of(double scale) {
+    const auto base_four = static_cast<float>(scale * (std::numbers::log2e / 2));
+    return {base_four, 2 * base_four};
+  }
+};
+
 /// A row's sum of exponentials against a shift. The shift is one of its scores, though not always the peak.
-/// Without a mask, x is a product and a score is scale * x in base two. With one, x is the score itself, in
-/// base e, as a mask may hold numbers that would overflow in base two.
+/// With a mask, x is the score itself, in base e. Without one, x is a product and a score is scale * x in base
+/// four: in base two the largest scores would overflow, and doubling is exact and can be done once for a row.
 template <bool Masked>
 struct RowWeights {
   float shift = -kInfinity<float>;
   float total = 0;
 
   /// Past this, a rounded score may be too far from the exact one to serve as its shift.
-  static constexpr float kLargestExact = 0x1p24F;
+  static constexpr float kLargestExact = 0x1p23F;
   /// A tile that sums to more has outgrown the shift.
   static constexpr float kLargestTileTotal = 0x1p20F;
   /// A shift under this has the precision to take in the total's logarithm.
-  static constexpr float kLargestFolded = 128;
+  static constexpr float kLargestFolded = Masked ? 128 : 64;
 
   static EAVES_DEVICE float exp(float difference) {
-    return Masked ? fast_exp(difference) : fast_exp2(difference);
+    return Masked ? fast_exp(difference) : fast_exp2(2 * difference);
   }
   static EAVES_DEVICE float score(float x, float scale) { return Masked ? x : rounded_product(x, scale); }
 
-  static EAVES_DEVICE float quick_weight(float x, float scale, float shift) {
-    return exp(Masked ? x - shift : fmaf(x, scale, -shift));
+  static EAVES_DEVICE float quick_weight(float x, const ScoreScale& scale, float shift) {
+    return Masked ? exp(x - shift) : fast_exp2(fmaf(x, scale.base_two, -2 * shift));
   }
 
   /// The same as quick_weight(), wherever that is used and the weight counts.
@@ -36,7 +48,7 @@ struct RowWeights {
     const float rounded = score(x, scale);
     const float difference =
         Masked || std::abs(rounded) >= kLargestExact ? rounded - shift : fmaf(x, scale, -shift);
-    return seen ? exp(difference) : 0;
+    return exp(seen ? difference : -kInfinity<float>);
   }
 
   [[nodiscard]] EAVES_DEVICE bool keeps(float tile_total) const {
@@ -45,7 +57,7 @@ struct RowWeights {
 
   /// The shift against which the row's weights sum to one.
   [[nodiscard]] EAVES_DEVICE float folded_shift() const {
-    return shift + (Masked ? std::log(total) : std::log2(total));
+    return shift + (Masked ? std::log(total) : std::log2(total) / 2);
   }
 
   [[nodiscard]] EAVES_DEVICE RowWeights under(float higher) const {
