@@ -94,14 +94,57 @@ struct alignas(kPackBytes) StagedQuery {
       float largest = 0;
       for (const float value : values) largest = std::max(largest, std::abs(value));
       const auto exponent = static_cast<int>(std::bit_cast<uint32_t>(reduce_lanes(largest, Max{})) >> 23);
-      const int up = std::min(127 + 14 - exponent, 64);
-      for (float& value : values) value *= std::bit_cast<float>((127 + up) << 23);
+      const int up = 127 + 14 - exponent;
+      for (float& value : values) value = std::ldexp(value, up);
       pack = narrow<f16>(values);
-      factor *= value_of<float>(problem.k.scale) * std::bit_cast<float>((127 - up) << 23);
+      factor = std::ldexp(factor * value_of<float>(problem.k.scale), -up);
     }
     store(features + lane * kOwn, pack);
     if (lane == 0) scale = factor;
   }
+};
+
+/// A lane's weights for a run, as the tensor cores take them. bf16 has the range of float. For f16 they are
+/// scaled up to the top of its range, and what the smallest still lose to underflow is left for further
+/// products.
+template <class T>
+class RunWeights {
+  static constexpr bool kUnderflows = std::is_same_v<T, f16>;
+
+ public:
+  static constexpr float kGain = kUnderflows ? 0x1p15F : 1;
+
+  EAVES_DEVICE explicit RunWeights(const Values<float, 4>& weights) : scaled_(weights) {
+    for (float& weight : scaled_) weight *= kGain;
+  }
+
+  [[nodiscard]] EAVES_DEVICE std::array<uint32_t, 2> operand() const {
+    const Pack<T, 4> pack = narrow<T>(scaled_);
+    return {pack.word[0], pack.word[1]};
+  }
+  /// What a product with operand() must be multiplied by to match the first.
+  [[nodiscard]] EAVES_DEVICE float unit() const { return unit_; }
+
+  /// By the whole warp: goes on to what operand() lost of its subnormals, if it had any. That takes scores more
+  /// than 20 apart.
+  EAVES_DEVICE bool take_remainders() {
+    if constexpr (!kUnderflows) return false;
+    // A remainder is at most half the least subnormal, 2^-25.
+    constexpr float kStep = 0x1p40F;
+    const auto is_subnormal = [](float weight) { return std::abs(weight) < 0x1p-14F && weight != 0; };
+    bool any = false;
+    for (const float weight : scaled_) any |= is_subnormal(weight);
+    if (!__any_sync(kWholeWarp, any)) return false;
+    const auto taken = widen(narrow<T>(scaled_));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scaled_[i] = is_subnormal(scaled_[i]) ? (scaled_[i] - taken[i]) * kStep : 0;
+    unit_ *= 1 / kStep;
+    return true;
+  }
+
+ private:
+  Values<float, 4> scaled_;
+  float unit_ = 1;
 };
 
 template <class Cache, int Depth>
@@ -194,28 +237,45 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
       score = fast_exp(score - shift_for(peak));
       weights.total += score;
     }
-    const Pack<T, 4> probabilities = narrow<T>(scores);
     const float decays[2] = {__shfl_sync(kWholeWarp, decay, 8 * quarter),
                              __shfl_sync(kWholeWarp, decay, 8 * quarter + 4)};
+    // Calls add(sum, values) for each of `sums`, with the run's values as the left operand of a product.
+    const auto for_each_sum = [&](auto add) {
+#pragma unroll
+      for (int first = 0; first < Value::kPairs; first += Value::N / 2) {
+        Pack<Cache, Value::N> values[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values[i] = staged.values.read(token_of(i), row, first);
+#pragma unroll
+        for (int pair = 0; pair < Value::N / 2; ++pair) {
+          std::array<uint32_t, 4> by_feature;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            by_feature[i] = __byte_perm(operand_pair(values[i & 2], pair), operand_pair(values[i | 1], pair),
+                                        i % 2 == 0 ? 0x5410 : 0x7632);
+          }
+          add(sums[first + pair], by_feature);
+        }
+      }
+    };
 
+    RunWeights<T> run(scores);
     wait_copies<1>();
     __syncwarp();
+    for_each_sum([&](auto& sum, const auto& values) {
 #pragma unroll
-    for (int first = 0; first < Value::kPairs; first += Value::N / 2) {
-      Pack<Cache, Value::N> values[4];
+      for (int i = 0; i < 4; ++i) sum[i] *= decays[i % 2];
+      multiply_add<T>(sum, values, run.operand());
+    });
+#pragma unroll 1
+    while (run.take_remainders()) {
+      for_each_sum([&](auto& sum, const auto& values) {
+        std::array<float, 4> part{};
+        multiply_add<T>(part, values, run.operand());
+        // An infinite value is in the sum already, and here it may have met a zero.
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = staged.values.read(token_of(i), row, first);
-#pragma unroll
-      for (int pair = 0; pair < Value::N / 2; ++pair) {
-        std::array<uint32_t, 4> by_feature;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          sums[first + pair][i] *= decays[i % 2];
-          by_feature[i] = __byte_perm(operand_pair(values[i & 2], pair), operand_pair(values[i | 1], pair),
-                                      i % 2 == 0 ? 0x5410 : 0x7632);
-        }
-        multiply_add<T>(sums[first + pair], by_feature, {probabilities.word[0], probabilities.word[1]});
-      }
+        for (int i = 0; i < 4; ++i) sum[i] += std::isfinite(part[i]) ? part[i] * run.unit() : 0;
+      });
     }
     staged.values.fetch(problem.v, offset, kRun, next_count, lane);
     count = next_count;
@@ -230,9 +290,9 @@ __global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
     if (2 * quarter + i >= block.heads()) continue;
 #pragma unroll
     for (int pair = 0; pair < Value::kPairs; pair += 2) {
-      store(Block::sum_of(2 * quarter + i).values + Value::feature_of(row, pair),
-            narrow<float>(
-                Values<float, 4>{sums[pair][i], sums[pair][i + 2], sums[pair + 1][i], sums[pair + 1][i + 2]}));
+      Values<float, 4> values{sums[pair][i], sums[pair][i + 2], sums[pair + 1][i], sums[pair + 1][i + 2]};
+      for (float& value : values) value *= 1 / RunWeights<T>::kGain;
+      store(Block::sum_of(2 * quarter + i).values + Value::feature_of(row, pair), narrow<float>(values));
     }
   }
   block.finish();
