@@ -13,6 +13,7 @@ function(eaves_add_run name program target)
 endfunction()
 
 file(GLOB native CONFIGURE_DEPENDS native/*.cpp)
+list(FILTER native EXCLUDE REGEX "/device_test.cpp$")
 add_executable(eaves_tests ${native})
 target_link_libraries(eaves_tests PRIVATE eaves_test_bodies eaves::eaves OpenMP::OpenMP_CXX)
 if(EAVES_CUDA)
