@@ -4,6 +4,7 @@
 #include "cpu/backend.h"
 #include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
+#include "cpu/matmul_softmax/pairs.h"
 #include "cpu/parallel.h"
 #include "problem/softmax.h"
 
@@ -34,7 +35,7 @@ struct Scores {
 };
 
 /// scores = a @ panel, or with `adds` scores += a @ panel, for the `extent` that exists of one register tile.
-template <class C>
+template <class C, bool Pairs>
 HWY_NOINLINE HWY_FLATTEN void multiply_tile(const C* a, const C* panel, int64_t depth, Scores<C> scores,
                                             Extent extent, bool adds) {
   Vec<C> sums[kRows * kVectors];
@@ -50,7 +51,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const C* a, const C* panel, int64_t 
       const Vec<C> factor = splat(a[row * kPanelDepth + k]);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v)
-        sums[row * kVectors + v] = hn::MulAdd(factor, b[v], sums[row * kVectors + v]);
+        sums[row * kVectors + v] = add_product<Pairs>(factor, b[v], sums[row * kVectors + v]);
     }
   };
   // The scores are fetched a row at a time, as all at once would stall the arithmetic.
@@ -128,16 +129,17 @@ class Block {
   using enum MatmulSoftmaxProblem::Array;
 
  public:
-  Block(const MatmulSoftmaxProblem& problem, int64_t rows)
+  Block(const MatmulSoftmaxProblem& problem, int64_t rows, bool pairs)
       : problem_(problem),
+        pairs_(pairs),
+        terms_(problem.k >> pairs_),
         slice_(round_up(rows, kRows) * kPanelDepth),
-        slices_(divide_up(std::min(problem.k, kDepth), kPanelDepth)),
+        slices_(divide_up(std::min(terms_, kDepth), kPanelDepth)),
         // The extra line keeps the rows from sharing cache sets.
         pitch_(round_up(problem.n, kLanes<C>) + kLineBytes / kBytes<C>),
         a_(slices_ * slice_),
         scratch_(scores_in_output(problem) ? 0 : rows * pitch_),
-        slots_((pairwise_slots(std::max<int64_t>(1, divide_up(problem.k, kChainedDepth))) - 1) * rows *
-               pitch_) {
+        slots_((pairwise_slots(std::max<int64_t>(1, divide_up(terms_, kChainedDepth))) - 1) * rows * pitch_) {
     fill<C>(a_.data(), slices_ * slice_, 0);
     if (problem.k == 0) fill<C>(scratch_.data(), rows * pitch_, 0);
   }
@@ -181,7 +183,7 @@ class Block {
         [&](int i) {
           multiply_chain(a, b, term, slot(i), extent);
           term += kChainedDepth;
-          return term < problem_.k;
+          return term < terms_;
         },
         [&](int into, int from) {
           for (int64_t row = 0; row < extent.rows; ++row) {
@@ -192,15 +194,16 @@ class Block {
   }
 
   void multiply_chain(Input a, Input b, int64_t term, Scores<C> scores, Extent extent) const {
-    const Strides a_strides{problem_.a_stride[0], problem_.a_stride[1]};
-    const Strides b_strides{problem_.b_stride[0], problem_.b_stride[1]};
+    if (pairs_ != 0) a.type = b.type = DType::f32;
+    const Strides a_strides{problem_.a_stride[0] >> pairs_, problem_.a_stride[1]};
+    const Strides b_strides{problem_.b_stride[0], problem_.b_stride[1] >> pairs_};
     const bool dots = takes_dots(problem_);
     // Dots need whole rows, as one slice.
     const int64_t a_pitch = dots ? slices_ * kPanelDepth : kPanelDepth;
     // Threads take whole bands of dots, or they could change a sum's order.
     const int64_t share = dots ? std::max(kColumns<C>, banded_rows<C>(b_strides.column)) : kColumns<C>;
-    for (int64_t start = term; start < std::min(problem_.k, term + kChainedDepth); start += kDepth) {
-      const int64_t depth = std::min(problem_.k - start, kDepth);
+    for (int64_t start = term; start < std::min(terms_, term + kChainedDepth); start += kDepth) {
+      const int64_t depth = std::min(terms_ - start, kDepth);
       for (int64_t k = 0; k < depth; k += a_pitch) {
         widen(advance(a, (start + k) * a_strides.column), a_strides,
               {extent.rows, std::min(a_pitch, depth - k)}, slice(k), a_pitch);
@@ -224,6 +227,7 @@ class Block {
   void multiply_panels(Input b, Strides strides, Extent extent, int64_t rows, Scores<C> scores,
                        bool adds) const {
     alignas(kLineBytes) C panel[kPanelDepth * kColumns<C>];
+    const auto kernel = pairs_ != 0 ? multiply_tile<C, std::is_same_v<C, float>> : multiply_tile<C, false>;
     if (extent.columns < kColumns<C>) fill<C>(panel, std::min(kPanelDepth, extent.rows) * kColumns<C>, 0);
     for (int64_t column = 0; column < extent.columns; column += kColumns<C>) {
       for (int64_t k = 0; k < extent.rows; k += kPanelDepth) {
@@ -236,8 +240,8 @@ class Block {
         PanelFetcher fetcher(next, strides, part, divide_up(rows, kRows));
         for (int64_t row = 0; row < rows; row += kRows) {
           fetcher.step();
-          multiply_tile(slice(k) + row * kPanelDepth, panel, part.rows, scores.at(row, column),
-                        {rows - row, part.columns}, adds || k > 0);
+          kernel(slice(k) + row * kPanelDepth, panel, part.rows, scores.at(row, column),
+                 {rows - row, part.columns}, adds || k > 0);
         }
       }
     }
@@ -246,6 +250,9 @@ class Block {
   [[nodiscard]] C* slice(int64_t k) const { return a_.data() + k / kPanelDepth * slice_; }
 
   const MatmulSoftmaxProblem& problem_;
+  /// 1 if a term is a pair of elements, and otherwise 0.
+  int pairs_;
+  int64_t terms_;
   int64_t slice_;
   int64_t slices_;
   int64_t pitch_;
@@ -284,8 +291,9 @@ void matmul_softmax(const MatmulSoftmaxProblem& problem) {
   const int64_t rows = rows_per_block<C>(problem);
   const int64_t blocks = divide_up(problem.m, rows);
   const int64_t tasks = problem.batches.count() * blocks;
+  const bool pairs = !takes_dots(problem) && suits_pairs(problem);
   const auto take_blocks = [&](int64_t begin, int64_t end) {
-    Block<C> block(problem, rows);
+    Block<C> block(problem, rows, pairs);
     for (int64_t i = begin; i < end; ++i) {
       const int64_t first = i % blocks * rows;
       block.run(Cursor<5>(problem.batches, i / blocks).offsets(), first, std::min(rows, problem.m - first));
