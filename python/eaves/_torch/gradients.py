@@ -16,6 +16,7 @@ from eaves._table import Arguments, compute_type, ops
 
 Found = dict[str, Any]
 Formula = Callable[..., Found]
+Notes = dict[str, Callable[[Arguments], Tensor]]
 
 
 @dataclass
@@ -31,16 +32,21 @@ class Outline:
 class Gradient:
     formula: Formula
     keeps: dict[str, list[str]]
+    notes: Notes
 
 
 GRADIENTS: dict[str, Gradient] = {}
 
 
-def gradient(name: str, **keeps: str) -> Callable[[Formula], Formula]:
-    """Each keyword is an argument that a gradient flows to, and lists the tensors to keep for it."""
+def gradient(name: str, notes: Notes | None = None, /, **keeps: str) -> Callable[[Formula], Formula]:
+    """Each keyword is an argument that a gradient flows to, and lists the tensors to keep for it.
+
+    `notes` work out more such tensors at the time of the call, where that saves keeping a larger one.
+    """
 
     def add(formula: Formula) -> Formula:
-        GRADIENTS[name] = Gradient(formula, {argument: kept.split() for argument, kept in keeps.items()})
+        kept = {argument: names.split() for argument, names in keeps.items()}
+        GRADIENTS[name] = Gradient(formula, kept, notes or {})
         return formula
 
     return add
@@ -48,6 +54,26 @@ def gradient(name: str, **keeps: str) -> Callable[[Formula], Formula]:
 
 def wide(x: Tensor) -> Tensor:
     return x.to(getattr(torch, compute_type(x)))
+
+
+def surely_equal(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """False where the answer depends on data, which a compiled graph cannot ask."""
+    if all(isinstance(size, int) for size in (*a, *b)):
+        return a == b
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq  # slow to import
+
+    return statically_known_true(sym_eq(a, b))
+
+
+def summed_to(shape: torch.Size, g: Tensor) -> Tensor:
+    """Undoes a broadcast. Tensor.sum_to_size would ask about sizes that depend on data."""
+    if surely_equal(shape, g.shape):
+        return g
+    if surely_equal(shape, g.shape[-1:]):
+        return ops.column_sum(g)
+    sizes = [1] * (g.ndim - len(shape)) + list(shape)
+    axes = [axis for axis, size in enumerate(sizes) if surely_equal((size,), (1,))]
+    return wide(g).sum(axes).reshape(shape) if axes else g
 
 
 def only(wanted: set[str], **formulas: Callable[[], Any]) -> Found:
@@ -88,12 +114,7 @@ def concat(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 
 @gradient("add", a="", b="")
 def add(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    def summed_to(shape: torch.Size) -> Tensor:
-        if shape == g.shape:
-            return g
-        return ops.column_sum(g) if shape == g.shape[-1:] else wide(g).sum_to_size(shape)
-
-    return {name: summed_to(getattr(a, name).shape) for name in wanted}
+    return {name: summed_to(getattr(a, name).shape, g) for name in wanted}
 
 
 @gradient("column_sum", x="")
@@ -102,7 +123,7 @@ def column_sum(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 
 
 def through_softmax(y: Tensor, g: Tensor, axis: int, scale: float) -> Tensor:
-    if torch.is_grad_enabled() or y.element_size() == 1:  # the kernel has no gradient, and no fp8 input
+    if torch.is_grad_enabled():  # the kernel has no gradient
         return scale * wide(y) * (wide(g) - (wide(y) * wide(g)).sum(axis, keepdim=True))
     return ops.softmax_backward(y, g, axis, scale=scale)
 
@@ -113,23 +134,36 @@ def from_scores(a: Arguments, wanted: set[str], scores: Tensor) -> Found:
 
 @gradient("softmax", x="result", mask="result")
 def softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    if wanted == {"x"}:
+    if wanted == {"x"} and a.x.dtype == g.dtype:
         return {"x": through_softmax(a.result, g, a.axis, a.scale)}
-    return from_scores(a, wanted, through_softmax(a.result, g, a.axis, 1.0))
+    compute = torch.promote_types(wide(g).dtype, a.x.dtype)  # the result's type may lack the range
+    return from_scores(a, wanted, through_softmax(a.result.to(compute), g.to(compute), a.axis, 1.0))
 
 
-@gradient("log_softmax", x="result", mask="result")
+def hidden_scores(a: Arguments) -> Tensor:
+    """Where a score is -inf. A result of -inf does not tell, since it may be a finite one that overflowed."""
+    hidden = a.x.isinf()
+    if a.mask is not None:
+        hidden = hidden | (~a.mask if a.mask.dtype == torch.bool else a.mask == -math.inf)
+    rows, columns = [1, 1, *a.x.shape][-2:]
+    if a.causal and a.x.ndim > 1:
+        hidden = hidden | hidden.new_ones(rows, columns).triu(columns - rows + 1)
+    if a.lengths is not None:
+        hidden = hidden | (torch.arange(columns, device=a.x.device) >= a.lengths[..., None])
+    return hidden
+
+
+@gradient("log_softmax", {"hidden": hidden_scores}, x="result hidden", mask="result hidden")
 def log_softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    y = wide(a.result)
-    visible = wide(g).masked_fill(y == -math.inf, 0)
-    return from_scores(a, wanted, visible - y.exp() * visible.sum(a.axis, keepdim=True))
+    visible = wide(g).masked_fill(a.hidden, 0)
+    return from_scores(a, wanted, visible - wide(a.result).exp() * visible.sum(a.axis, keepdim=True))
 
 
 @gradient("logsumexp", x="x mask lengths", mask="x mask lengths")
 def logsumexp(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     hiding = {"mask": a.mask, "causal": a.causal, "lengths": a.lengths}
-    y = ops.softmax(a.x, a.axis, scale=a.scale, dtype=compute_type(a.x), **hiding)
-    return from_scores(a, wanted, y * wide(g).unsqueeze(a.axis))
+    y = ops.softmax(a.x, a.axis, scale=a.scale, dtype=torch.promote_types(wide(g).dtype, a.x.dtype), **hiding)
+    return from_scores(a, wanted, y * (g.unsqueeze(a.axis) if y.ndim else g))
 
 
 @gradient("matmul_softmax", a="result b", b="result a", mask="result")
@@ -139,7 +173,7 @@ def matmul_softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
         wanted,
         a=lambda: scaled @ a.b.mT,
         b=lambda: a.a.mT @ scaled,
-        mask=lambda: through_softmax(a.result, g, -1, 1.0),
+        mask=lambda: through_softmax(wide(a.result), wide(g), -1, 1.0),
     )
 
 
@@ -161,7 +195,7 @@ def merge_attention(a: Arguments, wanted: set[str], g: Tensor, g_lse: Tensor) ->
 
 @gradient("gemv", a="x alpha row_scale", x="a alpha row_scale", alpha="a x row_scale", row_scale="a x alpha")
 def gemv(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    g = g.to(getattr(torch, compute_type(a.a)))
+    g = g.double() if a.a.dtype == torch.float64 else wide(g)
 
     def rows() -> Tensor:
         return g * plain(a.alpha) if a.row_scale is None else g * plain(a.alpha) * a.row_scale
@@ -169,7 +203,7 @@ def gemv(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return only(
         wanted,
         a=lambda: torch.outer(rows(), wide(a.x)),
-        x=lambda: ops.gemv(a.a.mT, rows()),
+        x=lambda: ops.gemv((a.a.double() if g.dtype == torch.float64 else a.a).mT, rows()),
         alpha=lambda: (
             (g * ops.gemv(a.a, a.x, row_scale=a.row_scale, dtype=g.dtype)).sum().reshape(a.alpha.shape)
         ),
@@ -184,17 +218,22 @@ def dot(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 
 @gradient("nrm2", x="x result")
 def nrm2(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    return {"x": wide(a.x) / a.result.where(a.result != 0, 1) * g}
+    x = wide(a.x) * torch.where(a.result.isinf(), 2.0**-32, 1.0)  # the norm may overflow, but x / norm cannot
+    norm = ops.nrm2(x)
+    return {"x": x / norm.where(norm != 0, 1) * g}
 
 
 @gradient("rms_norm", x="x weight", weight="x")
 def rms_norm(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    inverse = (wide(a.x).square().mean(-1, keepdim=True) + a.eps).rsqrt()
-    unit = wide(a.x) * inverse
+    # In units of each row's peak no square leaves the range. The result does not depend on the unit.
+    x, floor = wide(a.x), a.eps**0.5
+    peak = torch.nn.functional.pad(x.detach().abs(), (0, 1), value=floor).amax(-1, keepdim=True)
+    inverse = ((x / peak).square().mean(-1, keepdim=True) + (floor / peak).square()).rsqrt()
+    unit = x / peak * inverse
 
     def to_x() -> Tensor:
         pull = wide(g) * wide(a.weight)
-        return inverse * (pull - unit * (pull * unit).mean(-1, keepdim=True))
+        return inverse * (pull - unit * (pull * unit).mean(-1, keepdim=True)) / peak
 
     return only(wanted, x=to_x, weight=lambda: ops.column_sum(wide(g) * unit))
 
