@@ -17,20 +17,18 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     """Calls an operation's operator. torch.compile traces through this function."""
     signature = SIGNATURES[name]
     named = signature.checked(arguments)
-    outs = signature.outs(arguments)
-    written = outs + [
-        named[parameter.name] for parameter in signature.operation.parameters if parameter.written
-    ]
-    writes = any(tensor is not None for tensor in written)
-    wanted = wanted_gradients(name, named | {"out": outs} if writes else named, writes)
-    if wanted and not torch.compiler.is_dynamo_compiling():
+    targets = [named[target] for target in signature.targets if named[target] is not None]
+    wanted = wanted_gradients(name, named, writes=len(targets) > 0)
+    if wanted and not torch.compiler.is_dynamo_compiling() and not torch._C._are_functorch_transforms_active():
         with torch.no_grad():
             result = operations[name](arguments, True)
         if result is not NotImplemented:  # plain tensors need autograd, but not the dispatcher
             return recorded(name, named, wanted, result)
-    if not writes:
+    if not targets:
         return FUNCTIONAL[name](*signature.flatten(named, writing=False))
-    if any(out is None for out in outs):
-        outs = [new if out is None else out for out, new in zip(outs, signature.results(named), strict=True)]
-    WRITING[name](*signature.flatten(named, writing=True), *outs)
-    return signature.packed(outs)
+    if any(named[out] is None for out in signature.outs):
+        # Made beside a target, since under vmap that is sure to be batched.
+        for out, new in zip(signature.outs, signature.results(named, targets[0]), strict=True):
+            named[out] = new if named[out] is None else named[out]
+    WRITING[name](*signature.flatten(named, writing=True))
+    return signature.packed([named[out] for out in signature.outs])

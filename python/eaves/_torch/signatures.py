@@ -1,25 +1,26 @@
 """An operation of the table in the terms of PyTorch's operator schemas."""
 
 import numbers
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from eaves._table import Operation, Parameter, Result
+from eaves._table import Operation, Result
 
 INTEGERS = (numbers.Integral, torch.SymInt)
 NUMBERS = (numbers.Real, torch.SymInt, torch.SymFloat)
 
 # By kind of parameter: what it may hold, how to say so, and its fields in a schema.
 KINDS: dict[str, tuple[tuple[type, ...], str, str]] = {
-    "array": ((Tensor,), "a PyTorch tensor", "Tensor{marks} {name}"),
+    "array": ((Tensor,), "a PyTorch tensor", "Tensor{optional} {name}"),
     "arrays": ((Tensor, list, tuple), "PyTorch tensors", "Tensor[] {name}, bool {name}_stacked"),
-    "scalar": ((Tensor, *NUMBERS), "a number or a tensor", "Tensor? {name}, float? {name}_number"),
-    "float": (NUMBERS, "a number", "float{marks} {name}"),
-    "int": (INTEGERS, "an integer", "int{marks} {name}"),
-    "ints": ((list, tuple), "a sequence of integers", "int[] {name}"),
+    "scalar": ((Tensor, *NUMBERS), "a number or a tensor", "Tensor? {name}, Scalar? {name}_number"),
+    "float": (NUMBERS, "a number", "Scalar{optional} {name}"),
+    "int": (INTEGERS, "an integer", "SymInt{optional} {name}"),
+    "ints": ((list, tuple), "a sequence of integers", "SymInt[] {name}"),
     "bool": (INTEGERS, "True or False", "bool {name}"),
     "str": ((str,), "a string", "str {name}"),
     "dtype": ((torch.dtype,), "a type of a PyTorch tensor, or its name", "ScalarType? {name}"),
@@ -49,17 +50,34 @@ def allocated(result: Result, beside: Tensor) -> Tensor:
     return beside.new_empty_strided(shape, stored.mT.stride(), dtype=dtype)
 
 
+def plain(value: Any) -> Any:
+    """A NumPy scalar as Python's own. torch.compile shows one as an array of no axes."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(value).item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+    return value.item() if isinstance(value, np.generic) else value
+
+
 class Signature:
-    """Translates between an operation's Python arguments and its operators' flat ones."""
+    """Translates between an operation's Python arguments and its operators' flat ones.
+
+    Both operators take the parameters that are read. The writing one then takes `targets`, and `places` as
+    views.py describes them.
+    """
 
     def __init__(self, operation: Operation) -> None:
         self.operation, self.name, self.count = operation, operation.name, operation.count
+        self.read = tuple(parameter for parameter in operation.parameters if not parameter.written)
+        self.written = tuple(parameter.name for parameter in operation.parameters if parameter.written)
+        self.outs = tuple(
+            f"out{i}" if self.count > 1 else "out" for i in range(self.count * operation.takes_out)
+        )
+        self.targets = self.written + self.outs
 
     def refusal(self, argument: str, expected: str, got: Any) -> TypeError:
         return TypeError(f"{self.name}: {argument} must be {expected}, got {type(got).__name__}")
 
     def checked(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """The arguments by name, apart from `out`."""
+        """The arguments by name, with `out` split into `outs`."""
         named = {}
         for parameter, value in zip(self.operation.parameters, arguments, strict=False):
             name, kind = parameter.name, parameter.kind
@@ -67,51 +85,64 @@ class Signature:
                 value = getattr(torch, value, value)
             elif kind in ("ints", "arrays") and not isinstance(value, (list, tuple, Tensor)):
                 value = list(value) if isinstance(value, Collection) else [value]
-            elif kind == "bool" and type(value).__module__ == "numpy":
-                value = bool(value)
+            if kind == "ints" and not isinstance(value, Tensor):
+                value = [plain(item) for item in value]
+            elif kind != "array":
+                value = plain(value)
             types, expected, _ = KINDS[kind]
             if not (parameter.optional and value is None) and not isinstance(value, types or parameter.type):
                 raise self.refusal(name, expected if types else expected.format(parameter.type.__name__), value)
             if kind == "arrays" and isinstance(value, (list, tuple)) and len(tensors_in(value)) != len(value):
                 raise self.refusal(name, "only PyTorch tensors", value)
             named[name] = value
+        if self.outs:
+            out = arguments[-1]
+            parts = (
+                [None] * self.count
+                if out is None
+                else out
+                if self.count > 1 and isinstance(out, tuple)
+                else [out]
+            )
+            if len(parts) != self.count or not all(part is None or isinstance(part, Tensor) for part in parts):
+                expected = f"a tuple of {self.count} tensors" if self.count > 1 else "a PyTorch tensor"
+                raise self.refusal("out", expected, out)
+            named |= dict(zip(self.outs, parts, strict=True))
         return named
 
-    def outs(self, arguments: tuple[Any, ...]) -> list[Any]:
-        """For each result, the caller's tensor or None."""
-        out = arguments[-1] if self.operation.takes_out else None
-        if out is None:
-            return [None] * self.count
-        outs = list(out) if self.count > 1 and isinstance(out, tuple) else [out]
-        if len(outs) != self.count or not all(part is None or isinstance(part, Tensor) for part in outs):
-            expected = f"a tuple of {self.count} tensors" if self.count > 1 else "a PyTorch tensor"
-            raise self.refusal("out", expected, out)
-        return outs
+    def in_order(self, named: dict[str, Any]) -> tuple[Any, ...]:
+        """Undoes `checked`."""
+        out = [self.packed([named[name] for name in self.outs])] if self.outs else []
+        return *(named[parameter.name] for parameter in self.operation.parameters), *out
 
-    def results(self, named: dict[str, Any]) -> list[Any]:
+    def on_one_device(self, named: dict[str, Any]) -> Tensor:
+        """The first tensor, once the others are known to be on its device."""
+        (_, first), *others = [(name, tensor) for name, value in named.items() for tensor in tensors_in(value)]
+        for name, tensor in others:
+            if tensor.device != first.device:
+                raise ValueError(
+                    f"{self.name}: {name} must be on device {first.device} with the other arrays, "
+                    f"got {tensor.device}"
+                )
+        return first
+
+    def results(self, named: dict[str, Any], beside: Tensor) -> list[Any]:
         """A new tensor for each result, or None for one that this call does not have."""
-        beside = [tensor for value in named.values() for tensor in tensors_in(value)]
-        return [result and allocated(result, beside[0]) for result in self.operation.results(Named(named))]
+        return [result and allocated(result, beside) for result in self.operation.results(Named(named))]
 
     def packed(self, results: Any) -> Any:
         """One value for each result, as the operation returns them and as its `out` takes them."""
         return tuple(results) if self.count > 1 else results[0] if self.count else None
 
-    def passed(self, writing: bool) -> list[Parameter]:
-        return [parameter for parameter in self.operation.parameters if writing or not parameter.written]
-
     def schema(self, writing: bool) -> str:
-        fields = [
-            KINDS[p.kind][2].format(name=p.name, marks=f"({p.name}!)" * p.written + "?" * p.optional)
-            for p in self.passed(writing)
-        ]
+        fields = [KINDS[p.kind][2].format(name=p.name, optional="?" * p.optional) for p in self.read]
         if writing:
-            fields += [f"Tensor(out{i}!)? out{i}" for i in range(self.count)]
+            fields += [f"Tensor({name}!)? {name}" for name in self.targets] + ["SymInt[] places"]
         return f"({', '.join(fields)}) -> ({', '.join(['Tensor'] * (0 if writing else self.count))})"
 
     def flatten(self, named: dict[str, Any], writing: bool) -> list[Any]:
         flat: list[Any] = []
-        for parameter in self.passed(writing):
+        for parameter in self.read:
             value = named[parameter.name]
             if parameter.kind == "arrays":
                 flat += [[value], True] if isinstance(value, Tensor) else [list(value), False]
@@ -119,17 +150,17 @@ class Signature:
                 flat += [value, None] if isinstance(value, Tensor) else [None, value]
             else:
                 flat.append(value._encoded if parameter.kind == "constant" else value)
-        return flat
+        return [*flat, *(named[name] for name in self.targets), []] if writing else flat
 
-    def unflatten(self, flat: Iterator[Any], writing: bool) -> dict[str, Any]:
-        """Undoes `flatten`, and leaves in `flat` what follows."""
-        named: dict[str, Any] = {parameter.name: None for parameter in self.operation.parameters}
-        for parameter in self.passed(writing):
-            value = next(flat)
+    def unflatten(self, flat: Sequence[Any], writing: bool) -> dict[str, Any]:
+        """Undoes `flatten`."""
+        named, rest = {}, iter(flat)
+        for parameter in self.read:
+            value = next(rest)
             if parameter.kind == "arrays":
-                value = value[0] if next(flat) else value
+                value = value[0] if next(rest) else value
             elif parameter.kind == "scalar":
-                number = next(flat)
+                number = next(rest)
                 value = number if value is None else value
             named[parameter.name] = parameter.type._decode(value) if parameter.kind == "constant" else value
-        return named
+        return named | {name: next(rest) if writing else None for name in self.targets}
