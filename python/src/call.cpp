@@ -53,25 +53,29 @@ void Call::count(const MutableView& view) {
   if (device_.kind == Device::Kind::cpu) elements_ += std::min(view.size(), kLongWork);
 }
 
-Imported Call::import(const char* name, nb::handle array) {
+Imported Call::import(const char* name, nb::handle array, bool read) {
   try {
     Imported imported = library_->import(array);
     if (device_.kind == Device::Kind::cpu) device_ = imported.view.device();
     count(imported.view);
+    if (is_opaque(imported.view.dtype())) wording_.note_opaque(name, array, imported.view.dtype());
     return imported;
-  } catch (const NeedsDispatcher&) {
+  } catch (const NeedsDispatcher& reason) {
     if (guarded_) throw;
-    throw TypeError(message(name, "must be a dense tensor on the CPU or a CUDA device, got another kind"));
+    throw TypeError(message(name, must_be("a dense tensor on the CPU or a CUDA device", reason.got)));
   } catch (const TypeError& error) {
     throw TypeError(message(std::string(name) + "'s", about_view(error)));
   } catch (const ValueError& error) {
+    if (nb::object copy = read ? library_->aligned(array) : nb::object(); copy.is_valid()) {
+      return import(name, kept_.emplace_back(std::move(copy)));
+    }
     throw ValueError(message(std::string(name) + "'s", about_view(error)));
   }
 }
 
 Input Call::input(const char* name, Argument value) {
   admit(name, value);
-  Input array{import(name, value).view, value};
+  Input array{import(name, value, true).view, value};
   if (nb::object copy = library_->materialized(value, array.dtype()); copy.is_valid()) {
     array = {import(name, copy).view, copy};
     kept_.push_back(std::move(copy));
@@ -99,6 +103,7 @@ nb::handle Call::items(const char* name, std::string_view expected, Argument val
 }
 
 std::vector<Input> Call::inputs(const char* name, Argument value) {
+  if (Library::of(value) != nullptr) admit(name, value);  // a tracer must not see a stack being cut
   const auto tuple = nb::borrow<nb::tuple>(items(name, "a sequence of arrays", value));
   if (tuple.empty()) bad_value(name, "at least one array", value);
   std::vector<Input> arrays;
@@ -130,12 +135,15 @@ Output Call::output(const char* name, Argument out, const Result& result) {
   if (!out.is_none()) {
     Output given = in_place(name, out);
     if (dtype.is_valid() && !dtype.equal(out.attr("dtype"))) {
-      const std::string expected = "of the type that dtype names, " + printed(dtype);
-      throw TypeError(message(name, must_be(expected, printed(out.attr("dtype")))));
+      const std::string expected = "of the type that dtype names, " + dtype_name(dtype);
+      throw TypeError(message(name, must_be(expected, dtype_name(out.attr("dtype")))));
     }
     return given;
   }
-  if (dtype.is_valid()) return allocate(name, result, dtype, std::nullopt);
+  if (dtype.is_valid()) {
+    wording_.note_made_by_dtype(name);
+    return allocate(name, result, dtype, std::nullopt);
+  }
   const DType type = result.type.value_or(result.like.dtype());
   if (is_opaque(type)) return allocate(name, result, result.like.object.attr("dtype"), type);
   return allocate(name, result, library_->dtype(type), type);
@@ -160,12 +168,11 @@ Output Call::allocate(const char* name, const Result& result, nb::handle dtype, 
   return {view, std::move(array)};
 }
 
-std::array<Argument, 2> Call::pair(Argument out) const {
-  if (out.is_none()) return {out, out};
-  if (!PyTuple_Check(out.ptr())) bad_type("out", "a tuple of two arrays, with None for any to allocate", out);
-  if (PyTuple_GET_SIZE(out.ptr()) != 2)
-    bad_value("out", "a tuple of two arrays", nb::str("{} items").format(nb::len(out)));
-  return {PyTuple_GET_ITEM(out.ptr(), 0), PyTuple_GET_ITEM(out.ptr(), 1)};
+void Call::require_parts(Argument out, std::size_t count) const {
+  if (PyTuple_Check(out.ptr()) && nb::len(out) == count) return;
+  const std::string expected = "a tuple of " + (count == 2 ? "two" : std::to_string(count)) + " arrays";
+  if (!PyTuple_Check(out.ptr())) bad_type("out", expected + ", with None for any to allocate", out);
+  bad_value("out", expected, nb::str("{} items").format(nb::len(out)));
 }
 
 void Call::require_same_type(const char* name, nb::handle array, const Input& like) const {
@@ -173,7 +180,7 @@ void Call::require_same_type(const char* name, nb::handle array, const Input& li
   const nb::object expected = like.object.attr("dtype");
   const nb::object got = array.attr("dtype");
   if (!got.equal(expected)) {
-    throw TypeError(message(name, must_be(printed(expected), printed(got))));
+    throw TypeError(message(name, "must have type " + dtype_name(expected) + ", got " + dtype_name(got)));
   }
 }
 

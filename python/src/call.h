@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "library.h"
+#include "threads.h"
+#include "wording.h"
 
 namespace eaves::python {
 
@@ -43,8 +45,14 @@ class Call {
   Output in_place(const char* name, Argument value);
   /// `out`, or a new array if that is None.
   Output output(const char* name, Argument out, const Result& result);
-  /// The two parts of an `out` that is None or a pair.
-  std::array<Argument, 2> pair(Argument out) const;
+  /// The parts of an `out` that is None or a tuple.
+  template <std::size_t Count>
+  std::array<Argument, Count> parts(Argument out) const {
+    if (!out.is_none()) require_parts(out, Count);
+    std::array<Argument, Count> found;
+    for (std::size_t i = 0; i < Count; ++i) found[i] = out.is_none() ? out : PyTuple_GET_ITEM(out.ptr(), i);
+    return found;
+  }
 
   double number(const char* name, Argument value) const;
   std::int64_t integer(const char* name, Argument value) const;
@@ -60,15 +68,17 @@ class Call {
   [[noreturn]] void bad_type(std::string_view name, std::string_view expected, Argument got) const;
   [[noreturn]] void bad_value(std::string_view name, std::string_view expected, Argument got) const;
 
+  [[nodiscard]] const Wording& wording() const { return wording_; }
+
   /// Calls `work` with the Context of the arrays' library, and tells that library what was written.
   template <class Work>
   void run(const Work& work) {
     if (device_.kind == Device::Kind::cuda) {
       work(library_->context(device_));
-    } else if (elements_ < kLongWork) {
+    } else if (follow_torch_threads(); elements_ < kLongWork) {
       work(Context{});
     } else {
-      const nb::gil_scoped_release released;
+      const Unlocked unlocked;
       work(Context{});
     }
     for (const nb::handle array : written_) {
@@ -82,7 +92,9 @@ class Call {
 
   void admit(const char* name, Argument value);
   void count(const MutableView& view);
-  Imported import(const char* name, nb::handle array);
+  void require_parts(Argument out, std::size_t count) const;
+  /// An array that is only `read` may be unaligned, and is then replaced with a copy.
+  Imported import(const char* name, nb::handle array, bool read = false);
   /// `type` is the library's `dtype` in C++ terms, if that is known.
   Output allocate(const char* name, const Result& result, nb::handle dtype, std::optional<DType> type);
   nb::handle items(const char* name, std::string_view expected, Argument value);
@@ -93,9 +105,10 @@ class Call {
   Library* library_ = nullptr;
   Device device_;
   std::int64_t elements_ = 0;
-  std::array<nb::handle, 3> written_;
+  std::array<nb::handle, 8> written_;
   std::size_t written_count_ = 0;
   std::vector<nb::object> kept_;
+  Wording wording_;
 };
 
 }  // namespace eaves::python

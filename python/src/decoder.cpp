@@ -38,7 +38,7 @@ nb::object decode_attention(Call& call, Argument q, Argument k_cache, Argument v
   if (!scale.is_none()) options.scale = call.number("scale", scale);
   const std::int64_t batch = extent(queries.shape(), 0);
   const std::int64_t heads = extent(queries.shape(), 1);
-  const auto [first, second] = call.pair(out);
+  const auto [first, second] = call.parts<2>(out);
   const Output value =
       call.output("out[0]", first, {.like = queries, .shape = {batch, heads, extent(values.shape(), -1)}});
   const Output lse =

@@ -23,7 +23,10 @@ struct Imported {
 };
 
 /// Thrown when a call must go through PyTorch's dispatcher rather than straight to a kernel.
-struct NeedsDispatcher {};
+struct NeedsDispatcher {
+  /// What a kernel says it got, if the dispatcher hands it the same tensor.
+  const char* got = "another kind";
+};
 
 /// What the binding needs from PyTorch, NumPy or CuPy. Nothing links to them, and each is looked at only
 /// once the program has imported it. An instance lives as long as the process.
@@ -57,6 +60,8 @@ class Library {
   virtual bool is_tracked(nb::handle /*array*/) { return false; }
   /// A copy whose memory holds its values, for a lazily negated or conjugated view; otherwise null.
   virtual nb::object materialized(nb::handle /*array*/, DType /*type*/) { return {}; }
+  /// An aligned copy of an array in host memory that is not aligned to its elements; otherwise null.
+  virtual nb::object aligned(nb::handle /*array*/) { return {}; }
   virtual void mark_written(nb::handle /*array*/) {}
 
  protected:

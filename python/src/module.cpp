@@ -19,6 +19,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 nb::dict describe_system() {
+  follow_torch_threads();
   const SystemInfo info = system_info();
   nb::list gpus;
   for (const std::string& name : info.gpus) gpus.append(name.c_str());
@@ -35,11 +36,16 @@ nb::dict describe_system() {
 void define_entry(nb::module_& module, const char* name, Entry entry, std::size_t arity) {
   module.attr("operations")[name] = nb::cpp_function([=](const nb::tuple& arguments, bool guarded) {
     if (arguments.size() != arity) throw nb::type_error("wrong number of arguments");
+    enter_call();
     Call call(name, guarded);
     try {
       return entry(call, arguments);
     } catch (const NeedsDispatcher&) {
       return nb::borrow(Py_NotImplemented);
+    } catch (const TypeError& error) {
+      throw TypeError(call.wording().reworded(error.what()));
+    } catch (const ValueError& error) {
+      throw ValueError(call.wording().reworded(error.what()));
     }
   });
 }
@@ -51,6 +57,7 @@ NB_MODULE(_native, module) {
   // A framework that keeps a compiled graph, or a RopeFrequencies, until exit is no leak to report.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  watch_exit();
   module.attr("version") = EAVES_VERSION;
   module.def("system_info", describe_system);
   module.attr("operations") = nb::dict();

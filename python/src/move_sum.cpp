@@ -9,7 +9,7 @@ namespace {
 
 Output moved(Call& call, Argument out, const Result& result) {
   Output target = call.output("out", out, result);
-  call.require_same_type("out", target.object, result.like);
+  if (target.dtype() == result.like.dtype()) call.require_same_type("out", target.object, result.like);
   return target;
 }
 

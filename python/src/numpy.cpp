@@ -75,13 +75,24 @@ class Numpy final : public NumpyLike {
   explicit Numpy(nb::handle module) : NumpyLike("a NumPy array", module) {}
 
   Imported import(nb::handle array) override {
+    if (!array.type().is(array_type_)) require_nothing_masked(array);
     const nb::object capsule = array.attr(array_struct_);
     const auto* described = static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
     if (described == nullptr) throw nb::python_error();
     const auto rank = static_cast<std::size_t>(described->rank);
+    // NumPy clears these flags for a structured type.
+    const bool writable = (described->flags & kWriteable) != 0 ||
+                          (described->kind == 'V' && nb::cast<bool>(array.attr("flags").attr("writeable")));
     return {.view = view_of(array, described->data, std::span(described->shape, rank),
                             std::span(described->strides, rank), Device::cpu()),
-            .writable = (described->flags & kWriteable) != 0};
+            .writable = writable};
+  }
+
+  nb::object aligned(nb::handle array) override {
+    const auto width = nb::cast<std::int64_t>(array.attr("itemsize"));
+    auto steps = nb::cast<std::int64_t>(array.attr("ctypes").attr("data"));
+    for (const nb::handle stride : array.attr("strides")) steps |= nb::cast<std::int64_t>(stride);
+    return width == 0 || steps % width == 0 ? nb::object() : array.attr("copy")("K");
   }
 
   nb::object empty(const Input& /*like*/, const Dims& shape, nb::handle dtype) override {
@@ -89,6 +100,15 @@ class Numpy final : public NumpyLike {
   }
 
  private:
+  static void require_nothing_masked(nb::handle array) {
+    const nb::handle masked = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy.ma");
+    if (!masked.is_valid()) return;
+    const nb::object count = nb::module_::import_("numpy").attr("count_nonzero")(masked.attr("getmask")(array));
+    if (!count.equal(nb::int_(0))) {
+      throw TypeError("elements must not be masked, got a masked array that hides " + printed(count));
+    }
+  }
+
   /// The C side of NumPy's array interface protocol.
   struct ArrayInterface {
     int two;

@@ -27,7 +27,7 @@ const RopeFrequencies& frequencies_of(Call& call, Argument frequencies) {
 /// Calls `rotate` with q, k and their results, of which k and its result may be absent.
 template <class Rotate>
 nb::object rotated(Call& call, const Input& q, Argument k, Argument out, const Rotate& rotate) {
-  const auto [first, second] = call.pair(out);
+  const auto [first, second] = call.parts<2>(out);
   if (k.is_none()) {
     if (!second.is_none()) call.bad_type("out[1]", "None, since k is None", second);
     const Output q_out = call.output("out[0]", first, {.like = q});

@@ -39,7 +39,7 @@ nb::object softmax_backward(Call& call, Argument y, Argument dy, Argument axis, 
 
 /// Allocates or takes two results of one shape and type.
 std::array<Output, 2> statistics(Call& call, Argument out, const Input& like, const Dims& shape) {
-  const auto [first, second] = call.pair(out);
+  const auto [first, second] = call.parts<2>(out);
   const Result result{.like = like, .shape = shape, .type = compute_type(like)};
   return {call.output("out[0]", first, result), call.output("out[1]", second, result)};
 }
@@ -116,7 +116,7 @@ template <class Parts>
 nb::object merge(Call& call, const Parts& values, const Parts& lse, const Input& widest, const Dims& shape,
                  Argument base, Argument out) {
   const MergeAttentionOptions options{.base = call.number("base", base)};
-  const auto [first, second] = call.pair(out);
+  const auto [first, second] = call.parts<2>(out);
   const Output value = call.output("out[0]", first, {.like = widest, .shape = shape});
   const Output sum = call.output("out[1]", second,
                                  {.like = widest, .shape = without(shape, -1), .type = compute_type(widest)});

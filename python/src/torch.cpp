@@ -106,10 +106,16 @@ class Torch final : public Library {
       throw NeedsDispatcher();
     }
     const auto is_zero = [](std::int64_t size) { return size == 0; };
-    if (tensor.data == nullptr && std::none_of(tensor.shape, tensor.shape + tensor.ndim, is_zero)) {
-      throw NeedsDispatcher();
+    if (lacks_storage(array, tensor) && std::none_of(tensor.shape, tensor.shape + tensor.ndim, is_zero)) {
+      throw NeedsDispatcher{.got = "one with no memory, as when its storage has been freed"};
     }
     return {.view = tensor};
+  }
+
+  nb::object aligned(nb::handle array) override {
+    const auto width = nb::cast<std::uintptr_t>(array.attr("itemsize"));
+    const bool is_aligned = reinterpret_cast<std::uintptr_t>(address(array)) % width == 0;
+    return is_aligned || !is_true(array.attr("is_cpu")) ? nb::object() : array.attr("clone")();
   }
 
   // The exchange API allocates too, but its tensors cannot be resized and ignore record_stream.
@@ -135,6 +141,7 @@ class Torch final : public Library {
 
   bool is_intercepted() override {
     return (!is_jit_tracing_.is_none() && is_true(invoke(is_jit_tracing_))) ||
+           (is_true(invoke(has_function_modes_)) && is_true(invoke(is_key_included_, pre_dispatch_))) ||
            PyLong_AsLong(invoke(dispatch_modes_).ptr()) > 0 ||
            PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.ptr(), current_level_.ptr())).ptr()) >= 0;
   }
@@ -158,6 +165,15 @@ class Torch final : public Library {
   }
 
  private:
+  /// The address of such a tensor is null plus its offset. Real addresses are seldom low enough to need asking.
+  static bool lacks_storage(nb::handle array, const DLTensor& tensor) {
+    constexpr std::uintptr_t kLargestStorage = std::uintptr_t{1} << 42;
+    const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
+    if (start == 0 || start >= kLargestStorage) return start == 0;
+    const auto offset = nb::cast<std::uintptr_t>(array.attr("storage_offset")());
+    return start == offset * tensor.dtype.bits * tensor.dtype.lanes / 8;
+  }
+
   nb::object find_dtype(nb::handle name_or_type) override {
     nb::object found = nb::borrow(name_or_type);
     if (nb::isinstance<nb::str>(name_or_type)) found = nb::getattr(torch_, name_or_type, nb::none());
@@ -181,6 +197,10 @@ class Torch final : public Library {
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object increment_version_ = torch_.attr("_C").attr("_increment_version");
   nb::object dispatch_modes_ = torch_.attr("_C").attr("_len_torch_dispatch_stack");
+  // A tracer that sits above the dispatcher also pushes a function mode, which is the cheaper question.
+  nb::object has_function_modes_ = torch_.attr("_C").attr("_is_torch_function_mode_enabled");
+  nb::object is_key_included_ = torch_.attr("_C").attr("_dispatch_tls_is_dispatch_key_included");
+  nb::object pre_dispatch_ = torch_.attr("_C").attr("DispatchKey").attr("PreDispatch");
   // TorchScript is being removed from PyTorch.
   nb::object is_jit_tracing_ = nb::getattr(torch_.attr("_C"), "_is_tracing", nb::none());
   nb::object forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
