@@ -2,6 +2,7 @@
 
 import multiprocessing
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -36,8 +37,11 @@ def run_rank(rank, sizes, backend, folder):
             *distributed.merge_attention(values[rank], lse[rank], base=2, group=dist.group.WORLD),
         ]
     assert collective.call_count == 7
+    collective.reset_mock()  # its record holds the group
     torch.save([result.cpu() for result in results], f"{folder}/{rank}.pt")
     dist.destroy_process_group()
+    # A gloo thread that outlives the interpreter aborts the process if it then frees a tensor.
+    assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
 
 
 def check(sizes, folder):
