@@ -1,7 +1,7 @@
 # Each target does its own set-up, in .venv and build/dev. It needs a C++20 compiler and Python 3.10 or later.
 #
 #   make demo    runs every family on the best device at hand, beside a plain copy
-#   make test    runs the C++ and Python tests
+#   make test    runs the C++ and Python tests, which are also test-cpp and test-python; -j2 runs them side by side
 #   make bench   checks and times every operation beside its peers; BENCH_ARGS=--help lists the options
 #   make lint    runs the formatters and linters; it needs clang-format and clang-tidy 22
 #   make format  applies the formatters
@@ -27,16 +27,21 @@ CUDA_OPTIONS := $(if $(CUDAARCHS),-DEAVES_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(
 CCACHE := $(shell command -v ccache)
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: demo test bench lint format configure configure-python python clean
+.PHONY: demo test test-cpp test-python bench lint format configure configure-python python clean
 
 demo: configure
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target demo
 	$(BUILD)/examples/demo
 
-test: python $(VENV)/.test
+test: test-cpp test-python
+
+test-cpp: python
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 	$(BIN)/ctest --preset dev -j $(JOBS)
-	$(BIN)/pytest
+
+# Threads that spin while they wait would starve whatever runs beside them.
+test-python: python $(VENV)/.test
+	OMP_WAIT_POLICY=passive $(BIN)/pytest
 
 bench: python $(VENV)/.bench
 	$(BIN)/python bench/run.py $(BENCH_ARGS)
