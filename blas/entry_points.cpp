@@ -52,7 +52,7 @@ template <class T>
 void fortran_gemv(char trans, int m, int n, T alpha, const T* a, int lda, const T* x, int incx, T beta, T* y,
                   int incy) {
   const bool transposed = trans == 'T' || trans == 't' || trans == 'C' || trans == 'c';
-  const bool known = transposed || trans == 'N' || trans == 'n';
+  const bool known = transposed || trans == 'N' || trans == 'n' || trans == 'R' || trans == 'r';
   const int bad = known ? blas::gemv(transposed, m, n, alpha, a, lda, x, incx, beta, y, incy) : 1;
   if (bad != 0) report_fortran(kFortranGemv<T>, bad);
 }

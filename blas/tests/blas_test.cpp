@@ -218,6 +218,18 @@ TEST(Blas, ConjugationChangesNothing) {
   EXPECT_EQ(refusals(), (Refusals{{"cblas_dgemv", 2}}));
 }
 
+TEST(Blas, FortranConjugationChangesNothing) {
+  const int one = 1;
+  const int two = 2;
+  const float a[] = {1, 2, 3, 4};
+  const float ones[] = {1, 1};
+  for (const char* trans : {"R", "r"}) {
+    std::vector<float> y(2);
+    sgemv_(trans, &two, &two, ones, a, &two, ones, &one, ones, y.data(), &one);
+    EXPECT_EQ(y, (std::vector<float>{4, 6}));
+  }
+}
+
 /// The flags that programs watch.
 constexpr int kFaults = FE_ALL_EXCEPT & ~FE_INEXACT;
 
