@@ -8,7 +8,7 @@
 namespace eaves::cuda {
 namespace {
 
-constexpr int kMaxTileBytes = 58000;   // H100
+constexpr int kMaxTileBytes = 60000;   // H100
 constexpr int kSmallTileBytes = 7000;  // H100
 /// Small problems get smaller tiles, down to this, so that every multiprocessor has some.
 constexpr int kMinTileBytes = 8192;
@@ -17,14 +17,15 @@ constexpr int kMinThreads = 128;
 /// The lengths of run that are tried, in bytes.
 constexpr std::array kRunBytes{64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768};
 
-/// What a tiling costs beyond a plain copy. A run's cost is in bytes, and a ragged one starts within a sector.
+/// What a tiling costs beyond a plain copy. A run's cost is in bytes, and an unaligned one starts within a
+/// sector.
 struct Costs {
   /// Larger tiles spread the accesses in flight over more of the memory.
   float tile_byte;
   float read;
-  float ragged_read;
+  float unaligned_read;
   float write;
-  float ragged_write;
+  float unaligned_write;
   /// Added where the tile with the rest of the run comes kFarBytes later.
   float far_read;
   float far_write;
@@ -40,33 +41,33 @@ constexpr float kFarBytes = 12e6F;
 struct Runs {
   float bytes;
   /// The axis along which the next tile continues them, or -1.
-  int open;
-  bool ragged;
+  int split;
+  bool unaligned;
 
-  Runs(const MoveProblem& problem, int array, const Chain& chain, const Extents& extents)
-      : open(chain.first_open(problem.axes, extents)) {
+  Runs(const MoveProblem& problem, int array, const ContiguousAxes& inner, const Extents& extents)
+      : split(inner.first_split(problem.axes, extents)) {
     const Axes<2>& axes = problem.axes;
-    const int64_t elements = chain.run(axes, extents);
+    const int64_t elements = inner.run(axes, extents);
     int64_t bits = elements;
     for (int axis = 0; axis < axes.rank; ++axis) {
       if (std::abs(axes.stride[array][axis]) >= elements) bits |= axes.stride[array][axis];
     }
     const void* data = array == MoveProblem::kIn ? problem.in : problem.out;
     bytes = static_cast<float>(elements * problem.width);
-    ragged = (bits * problem.width | reinterpret_cast<std::intptr_t>(data)) % kSectorBytes != 0;
+    unaligned = (bits * problem.width | reinterpret_cast<std::intptr_t>(data)) % kSectorBytes != 0;
   }
 };
 
-/// The least extents that make the chain's runs about `bytes` long, in equal steps that keep them aligned.
-Extents cover(const MoveProblem& problem, const Chain& chain, int bytes) {
+/// The least extents that make an array's runs about `bytes` long, in equal steps that keep them aligned.
+Extents cover(const MoveProblem& problem, const ContiguousAxes& inner, int bytes) {
   Extents extents;
   extents.fill(1);
   int run = problem.width;
-  for (int i = 0; i < chain.length && run < bytes; ++i) {
-    const int64_t size = problem.axes.size[chain.axis[i]];
+  for (int i = 0; i < inner.length && run < bytes; ++i) {
+    const int64_t size = problem.axes.size[inner.axis[i]];
     const int wanted = ceil_div(bytes, run);
     if (2 * size < 3 * wanted) {
-      extents[chain.axis[i]] = size;
+      extents[inner.axis[i]] = size;
       run *= static_cast<int>(size);
       continue;
     }
@@ -78,15 +79,15 @@ Extents cover(const MoveProblem& problem, const Chain& chain, int bytes) {
       extent = rounded;
       break;
     }
-    extents[chain.axis[i]] = std::min<int64_t>(size, extent);
+    extents[inner.axis[i]] = std::min<int64_t>(size, extent);
     break;
   }
   return extents;
 }
 
 /// Tries a tile's overlaps and orders, and keeps in `best` what costs less than `least`.
-void rate(const MoveProblem& problem, const Chain& in, const Chain& out, const Extents& extents, float bytes,
-          Tiling& best, float& least) {
+void rate(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
+          const Extents& extents, float bytes, Tiling& best, float& least) {
   const Axes<2>& axes = problem.axes;
   const Costs& costs = problem.width == 1 ? kCostsOfBytes : kCosts;
   const Runs read(problem, MoveProblem::kIn, in, extents);
@@ -96,24 +97,29 @@ void rate(const MoveProblem& problem, const Chain& in, const Chain& out, const E
                      static_cast<float>(extents[axis] - overlap));
   };
   int most_overlap = 0;
-  if (write.ragged && write.open >= 0) {
+  if (write.unaligned && write.split >= 0) {
     const auto steps =
-        static_cast<int>(std::ceil(kSectorBytes * static_cast<float>(extents[write.open]) / write.bytes));
-    if (3 * steps <= extents[write.open]) most_overlap = steps;
+        static_cast<int>(std::ceil(kSectorBytes * static_cast<float>(extents[write.split]) / write.bytes));
+    if (3 * steps <= extents[write.split]) most_overlap = steps;
   }
   for (const int overlap : {most_overlap, 0}) {
     float moved = bytes;
-    for (int axis = 0; axis < axes.rank; ++axis) moved *= tiles_along(axis, axis == write.open ? overlap : 0);
+    for (int axis = 0; axis < axes.rank; ++axis) moved *= tiles_along(axis, axis == write.split ? overlap : 0);
     const float repeated = moved / static_cast<float>(axes.count() * problem.width) - 1;
+    // No overlap aligns the two ends of the axis itself.
+    const float unaligned =
+        !write.unaligned ? 0
+        : overlap == 0   ? 1
+                       : static_cast<float>(extents[write.split]) / static_cast<float>(axes.size[write.split]);
     const float cost = repeated * kRepeatCost + bytes * costs.tile_byte +
-                       (read.ragged ? costs.ragged_read : costs.read) / read.bytes +
-                       (write.ragged && overlap == 0 ? costs.ragged_write : costs.write) / write.bytes;
+                       (read.unaligned ? costs.unaligned_read : costs.read) / read.bytes +
+                       std::lerp(costs.write, costs.unaligned_write, unaligned) / write.bytes;
     float following_output = 0;
     float following_input = 0;
-    if (read.open >= 0 && write.open >= 0 && read.open != write.open) {
-      const auto farness = [&](float tiles) { return std::min(1.0F, tiles * bytes / kFarBytes); };
-      following_output = farness(tiles_along(write.open, overlap)) * costs.far_read / read.bytes;
-      following_input = farness(tiles_along(read.open)) * costs.far_write / write.bytes;
+    if (read.split >= 0 && write.split >= 0 && read.split != write.split) {
+      const auto distance = [&](float tiles) { return std::min(1.0F, tiles * bytes / kFarBytes); };
+      following_output = distance(tiles_along(write.split, overlap)) * costs.far_read / read.bytes;
+      following_input = distance(tiles_along(read.split)) * costs.far_write / write.bytes;
     }
     if (const float total = cost + std::min(following_output, following_input); total < least) {
       least = total;
@@ -127,7 +133,7 @@ void rate(const MoveProblem& problem, const Chain& in, const Chain& out, const E
 
 }  // namespace
 
-Chain::Chain(const Axes<2>& axes, int array) {
+ContiguousAxes::ContiguousAxes(const Axes<2>& axes, int array) {
   for (int a = axes.rank - 1; a >= 0; --a) {
     if (axes.stride[array][a] != elements || axes.size[a] == 1) continue;
     axis[length++] = a;
@@ -136,7 +142,7 @@ Chain::Chain(const Axes<2>& axes, int array) {
   }
 }
 
-int64_t Chain::run(const Axes<2>& axes, const Extents& extents) const {
+int64_t ContiguousAxes::run(const Axes<2>& axes, const Extents& extents) const {
   int64_t product = 1;
   for (int i = 0; i < length; ++i) {
     product *= extents[axis[i]];
@@ -145,15 +151,15 @@ int64_t Chain::run(const Axes<2>& axes, const Extents& extents) const {
   return product;
 }
 
-int Chain::first_open(const Axes<2>& axes, const Extents& extents) const {
+int ContiguousAxes::first_split(const Axes<2>& axes, const Extents& extents) const {
   for (int i = 0; i < length; ++i) {
     if (extents[axis[i]] < axes.size[axis[i]]) return axis[i];
   }
   return -1;
 }
 
-std::optional<Tiling> choose_tiling(const MoveProblem& problem, const Chain& in, const Chain& out,
-                                    const DeviceInfo& device) {
+std::optional<Tiling> choose_tiling(const MoveProblem& problem, const ContiguousAxes& in,
+                                    const ContiguousAxes& out, const DeviceInfo& device) {
   const Axes<2>& axes = problem.axes;
   const int64_t limit = std::clamp<int64_t>(
       axes.count() * problem.width / (4 * int64_t{device.multiprocessors}), kMinTileBytes, kMaxTileBytes);

@@ -16,17 +16,17 @@ inline constexpr int kMaxTransposeThreads = 512;
 using Extents = std::array<int64_t, kMaxAxes>;
 
 /// The axes that are contiguous in one array, innermost first.
-struct Chain {
+struct ContiguousAxes {
   int length = 0;
   int64_t elements = 1;
   std::array<int, kMaxAxes> axis{};
 
-  Chain(const Axes<2>& axes, int array);
+  ContiguousAxes(const Axes<2>& axes, int array);
 
   /// The elements in one of a tile's runs.
   [[nodiscard]] int64_t run(const Axes<2>& axes, const Extents& extents) const;
   /// The first axis that a tile does not cover whole, or -1.
-  [[nodiscard]] int first_open(const Axes<2>& axes, const Extents& extents) const;
+  [[nodiscard]] int first_split(const Axes<2>& axes, const Extents& extents) const;
 };
 
 struct Tiling {
@@ -40,7 +40,7 @@ struct Tiling {
 };
 
 /// Nothing if even the shortest runs make too large a tile.
-std::optional<Tiling> choose_tiling(const MoveProblem& problem, const Chain& in, const Chain& out,
-                                    const DeviceInfo& device);
+std::optional<Tiling> choose_tiling(const MoveProblem& problem, const ContiguousAxes& in,
+                                    const ContiguousAxes& out, const DeviceInfo& device);
 
 }  // namespace eaves::cuda

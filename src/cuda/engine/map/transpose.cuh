@@ -118,11 +118,11 @@ EAVES_DEVICE void scatter_input(const TransposePlan& plan, const std::byte* in, 
   // Each quarter of a warp is a load of its own, so it gets neighbouring packs of one run.
   const int lane = thread_index() & (kWarp - 1);
   const int thread =
-      scatter.abreast_log2 == 0 ? thread_index() : thread_index() - lane + lane % 8 * 4 + lane / 8;
-  const auto [first_run, place] = scatter.seat(thread);
+      scatter.interleave_log2 == 0 ? thread_index() : thread_index() - lane + lane % 8 * 4 + lane / 8;
+  const auto [first_run, place] = scatter.coordinates(thread);
   if (first_run >= scatter.run_step) return;
   const auto offsets = load<int, N>(tile.element_offsets + place * N);
-  const unsigned staggered_bytes = 0x3210 ^ (place & scatter.stagger) * 0x1111;
+  const unsigned skewed_bytes = 0x3210 ^ (place & scatter.skew) * 0x1111;
   in += std::min(place * N, plan.tile.in_elements.count - N) * kWidth<T>;
   const int runs = plan.tile.in_runs.count;
   const int step = scatter.run_step;
@@ -149,7 +149,7 @@ EAVES_DEVICE void scatter_input(const TransposePlan& plan, const std::byte* in, 
         const Pack<T> read = pack;
 #pragma unroll
         for (int w = 0; w < Pack<T>::kWords; ++w)
-          pack.word[w] = __byte_perm(read.word[w], read.word[w ^ 1], staggered_bytes);
+          pack.word[w] = __byte_perm(read.word[w], read.word[w ^ 1], skewed_bytes);
       }
 #pragma unroll
       for (int i = 0; i < N; ++i)

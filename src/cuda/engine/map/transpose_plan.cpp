@@ -18,7 +18,7 @@ constexpr int kRunRecordBytes = 16;
 using SharedStrides = std::array<int, kMaxAxes>;
 
 /// Lays the output's runs out in shared memory, each as misaligned as it is in the output.
-SharedStrides lay_out_output(const MoveProblem& problem, const Chain& in, const Chain& out,
+SharedStrides lay_out_output(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
                              const Extents& extents, TileShape& tile) {
   const Axes<2>& axes = problem.axes;
   SharedStrides shared_stride{};
@@ -45,7 +45,7 @@ SharedStrides lay_out_output(const MoveProblem& problem, const Chain& in, const 
 }
 
 /// Finds the input's runs, and cuts them to at most a pack for each lane of a warp.
-void lay_out_input(const MoveProblem& problem, const Chain& in, Extents unread,
+void lay_out_input(const MoveProblem& problem, const ContiguousAxes& in, Extents unread,
                    const SharedStrides& shared_stride, TileShape& tile) {
   const Axes<2>& axes = problem.axes;
   const auto stride = [&](int axis) { return axes.stride[MoveProblem::kIn][axis] * problem.width; };
@@ -79,22 +79,22 @@ void lay_out_input(const MoveProblem& problem, const Chain& in, Extents unread,
   if (cuts > 1) tile.in_runs.push(cuts, cut * shared_stride[cut_axis], cut * stride(cut_axis));
 }
 
-/// Plays the first warp's first store in each way, and keeps the cheapest.
+/// Simulates the first warp's first store in each way, and keeps the cheapest.
 Scatter plan_scatter(const TileShape& tile, int width, int threads) {
   Scatter scatter{};
   scatter.lanes = kPackBytes / width;
   const int packs = ceil_div(tile.in_elements.count, scatter.lanes);
   scatter.packs = SmallDivisor(packs);
   const bool runs_meet = tile.in_runs.rank > 0 && tile.in_runs.axis[0].shared_stride < kPackBytes / 2;
-  scatter.abreast_log2 = runs_meet && width < 4 ? 2 : 0;
-  scatter.run_step = threads / (packs << scatter.abreast_log2) << scatter.abreast_log2;
+  scatter.interleave_log2 = runs_meet && width < 4 ? 2 : 0;
+  scatter.run_step = threads / (packs << scatter.interleave_log2) << scatter.interleave_log2;
   scatter.swizzle_shift = Scatter::kNoSwizzle;
 
   std::array<int, kWarp> addresses{};
-  const auto play = [&](int stagger) {
-    scatter.stagger = stagger;
+  const auto simulate = [&](int skew) {
+    scatter.skew = skew;
     for (int lane = 0; lane < kWarp; ++lane) {
-      const auto [run, pack] = scatter.seat(lane);
+      const auto [run, pack] = scatter.coordinates(lane);
       addresses[lane] =
           tile.in_runs.locate(run).shared + tile.in_elements.locate(scatter.element(tile, pack, 0)).shared;
     }
@@ -102,16 +102,16 @@ Scatter plan_scatter(const TileShape& tile, int width, int threads) {
   const auto conflicts = [&](int shift) {
     return bank_conflicts([&](int lane) { return swizzled(addresses[lane], shift); });
   };
-  play(0);
+  simulate(0);
   const int plain = conflicts(Scatter::kNoSwizzle);
   if (plain == 1) return scatter;
   const int shift = std::ranges::min({Scatter::kNoSwizzle, 3, 4, 5, 6, 7, 8}, {}, conflicts);
   if (width == 1) {
     const int tolerated = std::max(2, conflicts(shift));
-    play(Scatter::kStagger);
-    const int staggered = conflicts(Scatter::kNoSwizzle);
-    if (staggered < plain && staggered <= tolerated) return scatter;
-    scatter.stagger = 0;
+    simulate(Scatter::kSkew);
+    const int skewed = conflicts(Scatter::kNoSwizzle);
+    if (skewed < plain && skewed <= tolerated) return scatter;
+    scatter.skew = 0;
     if (plain <= tolerated) return scatter;
   }
   scatter.swizzle_shift = shift;
@@ -119,12 +119,12 @@ Scatter plan_scatter(const TileShape& tile, int width, int threads) {
 }
 
 /// Tiles that share sectors run close in time, so that the sectors meet in L2.
-void order_tiles(const MoveProblem& problem, const Chain& in, const Chain& out, const Tiling& tiling,
-                 TransposePlan& plan) {
+void order_tiles(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
+                 const Tiling& tiling, TransposePlan& plan) {
   const Axes<2>& axes = problem.axes;
   Extents extents = tiling.extents;
-  const int along_out = out.first_open(axes, extents);
-  const int along_in = in.first_open(axes, extents);
+  const int along_out = out.first_split(axes, extents);
+  const int along_in = in.first_split(axes, extents);
   plan.overlapping = -1;
   plan.grid.blocks = 1;
   const auto add = [&](int axis) {
@@ -159,8 +159,8 @@ bool aligned(const TransposePlan& plan, const void* data, const TileAxes& runs, 
   return bits % kPackBytes == 0;
 }
 
-std::optional<TransposePlan> plan_tiles(const MoveProblem& problem, const Chain& in, const Chain& out,
-                                        const Tiling& tiling) {
+std::optional<TransposePlan> plan_for_tiling(const MoveProblem& problem, const ContiguousAxes& in,
+                                             const ContiguousAxes& out, const Tiling& tiling) {
   const int width = problem.width;
   TransposePlan plan{};
   TileShape& tile = plan.tile;
@@ -192,8 +192,8 @@ std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const De
   const Axes<2>& axes = problem.axes;
   const int width = problem.width;
 
-  const Chain in(axes, MoveProblem::kIn);
-  const Chain out(axes, MoveProblem::kOut);
+  const ContiguousAxes in(axes, MoveProblem::kIn);
+  const ContiguousAxes out(axes, MoveProblem::kOut);
   if (axes.rank == 1 || std::min(in.elements, out.elements) * width < 2 * kSectorBytes) return std::nullopt;
   if (in.axis[0] == out.axis[0]) {
     const int64_t run = axes.size[in.axis[0]] * width;
@@ -201,7 +201,7 @@ std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const De
     if (run >= (sectors ? kLongAlignedRunBytes : kLongRunBytes) || in.length == 1) return std::nullopt;
   }
   const std::optional<Tiling> tiling = choose_tiling(problem, in, out, device);
-  std::optional<TransposePlan> plan = tiling ? plan_tiles(problem, in, out, *tiling) : std::nullopt;
+  std::optional<TransposePlan> plan = tiling ? plan_for_tiling(problem, in, out, *tiling) : std::nullopt;
   if (plan && plan->grid.shared_bytes > device.max_shared_bytes) plan.reset();
   return plan;
 }

@@ -68,9 +68,9 @@ constexpr int swizzled(int address, int shift) { return address ^ (address >> sh
 struct Scatter {
   static constexpr int kNoSwizzle = 24;
   /// One instruction can pick any bytes from two words.
-  static constexpr int kStagger = 7;
+  static constexpr int kSkew = 7;
 
-  struct Seat {
+  struct Coordinates {
     int first_run;
     int pack;
   };
@@ -79,20 +79,20 @@ struct Scatter {
   /// Of an input run.
   SmallDivisor packs;
   /// So many neighbouring threads take one pack of different runs, whose elements share words of the tile.
-  int abreast_log2;
+  int interleave_log2;
   /// A thread's runs are so many apart.
   int run_step;
   int swizzle_shift;
-  /// In its turn i a thread stores element i ^ (pack & stagger): for bytes, much cheaper than a swizzle.
-  int stagger;
+  /// In its turn i a thread stores element i ^ (pack & skew): for bytes, much cheaper than a swizzle.
+  int skew;
 
-  [[nodiscard]] constexpr Seat seat(int thread) const {
-    const auto [group, pack] = packs.divide(thread >> abreast_log2);
-    return {(group << abreast_log2) + (thread & ((1 << abreast_log2) - 1)), pack};
+  [[nodiscard]] constexpr Coordinates coordinates(int thread) const {
+    const auto [group, pack] = packs.divide(thread >> interleave_log2);
+    return {(group << interleave_log2) + (thread & ((1 << interleave_log2) - 1)), pack};
   }
 
   [[nodiscard]] constexpr int element(const TileShape& tile, int pack, int turn) const {
-    return std::min(pack * lanes, tile.in_elements.count - lanes) + (turn ^ (pack & stagger));
+    return std::min(pack * lanes, tile.in_elements.count - lanes) + (turn ^ (pack & skew));
   }
 };
 
