@@ -2,13 +2,12 @@
 
 #include "cuda/device/lookahead.cuh"
 #include "cuda/device/source.cuh"
-#include "cuda/move/concat_staged.h"
-#include "problem/move.h"
+#include "cuda/device/stage.cuh"
+#include "cuda/move/plan.h"
 
 namespace eaves::cuda {
 namespace {
 
-constexpr int kThreads = 256;
 /// As many as fit beside the rest in 4 KiB of kernel parameters.
 constexpr int kMaxPieces = 96;
 
@@ -83,9 +82,9 @@ struct Origin {
 };
 
 template <class T, int Unroll>
-__global__ void __launch_bounds__(kThreads) concat(const __grid_constant__ ConcatArgs<T> args) {
+__global__ void __launch_bounds__(kConcatThreads) concat(const __grid_constant__ ConcatArgs<T> args) {
   constexpr int N = kLanes<T>;
-  constexpr int kStep = kThreads * N;
+  constexpr int kStep = kConcatThreads * N;
   const int64_t start = block_index() * (Unroll * kStep) + thread_index() * N - args.lead;
   const int left = at_most(args.count - start, Unroll * kStep);
   const auto first_of = [&](int u) { return u == 0 && start < 0 ? args.lead : 0; };
@@ -135,22 +134,107 @@ int64_t join(const ConcatProblem& problem, std::span<const ConcatProblem::Piece>
   args.count = problem.rows * columns;
   args.lead = out_axes.rank == 1 ? misalignment(out) / kWidth<T> : 0;
   args.columns = Divisor(columns);
-  constexpr int kBlockElements = kThreads * kLanes<T> * kUnroll;
+  constexpr int kBlockElements = kConcatThreads * kLanes<T> * kUnroll;
   args.rows = problem.rows;
   args.rows_ahead = lookahead(columns * kWidth<T>);
   if (kLanes<T> > 1 && columns <= 2 * kBlockElements)
     args.rows_per_block = static_cast<int>(ceil_div<int64_t>(kBlockElements, columns));
   args.out = {out, FlatOrder(out_axes)};
-  launch(concat<T, kUnroll>, {ceil_div(args.count + args.lead, kBlockElements), kThreads}, queue, args);
+  launch(concat<T, kUnroll>, {ceil_div(args.count + args.lead, kBlockElements), kConcatThreads}, queue, args);
   return columns;
+}
+
+template <class T>
+struct StagedArgs {
+  struct Piece {
+    const T* data;
+    int columns;
+    int shared_offset;
+  };
+  T* out;
+  int64_t rows;
+  SmallDivisor columns;
+  /// A pass covers so many rows, which make a whole number of packs.
+  int pass_rows;
+  int block_rows;
+  int piece_count;
+  Piece pieces[kMaxStagedPieces];
+};
+
+/// Short rows of narrow elements, where most packs of the output mix pieces. A block stages its rows of every
+/// piece. A thread's packs lie whole rows apart, so it finds their sources once.
+template <class T>
+__global__ void __launch_bounds__(kConcatThreads) concat_staged(const __grid_constant__ StagedArgs<T> args) {
+  constexpr int N = kLanes<T>;
+  const int64_t first_row = block_index() * args.block_rows;
+  const int rows = at_most(args.rows - first_row, args.block_rows);
+  begin_kernel();
+#pragma unroll 1
+  for (int p = 0; p < args.piece_count; ++p) {
+    const auto& piece = args.pieces[p];
+    stage(dynamic_shared() + piece.shared_offset, piece.data + first_row * piece.columns, rows * piece.columns);
+  }
+  admit_next_kernel();
+  finish_staging();
+
+  T* out = args.out + first_row * args.columns.value();
+  const int pass = args.pass_rows * args.columns.value();
+  const int count = rows * args.columns.value();
+#pragma unroll 1
+  for (int first = thread_index() * N; first < pass; first += block_threads() * N) {
+    int source[N];
+    int jump[N];
+    auto [row, column] = args.columns.divide(first);
+    int p = 0;
+    while (column >= args.pieces[p].columns) column -= args.pieces[p++].columns;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const auto& piece = args.pieces[p];
+      source[i] = piece.shared_offset + misalignment(piece.data + first_row * piece.columns) +
+                  (row * piece.columns + column) * kWidth<T>;
+      jump[i] = args.pass_rows * piece.columns * kWidth<T>;
+      if (++column < piece.columns) continue;
+      column = 0;
+      if (++p < args.piece_count) continue;
+      p = 0;
+      ++row;
+    }
+    const auto next_pack = [&](int valid) {
+      Pack<T> pack{};
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (i < valid) pack.insert(i, load_bits(reinterpret_cast<const T*>(dynamic_shared() + source[i])));
+        source[i] += jump[i];
+      }
+      return pack;
+    };
+    int at = first;
+#pragma unroll 2
+    for (; at + N <= count; at += pass) store(out + at, next_pack(N));
+    if (at < count) store_some(out + at, next_pack(count - at), 0, count - at);
+  }
+}
+
+template <class T>
+void join_staged(const ConcatProblem& problem, const StagedConcatPlan& plan, T* out, const Queue& queue) {
+  StagedArgs<T> args{out, problem.rows, SmallDivisor(problem.columns), plan.pass_rows, plan.block_rows, 0, {}};
+  for (const ConcatProblem::Piece& piece : problem.pieces) {
+    const int i = args.piece_count++;
+    args.pieces[i] = {static_cast<const T*>(piece.data), static_cast<int>(piece.columns),
+                      plan.shared_offset[i]};
+  }
+  launch(concat_staged<T>, plan.grid, queue, args);
 }
 
 }  // namespace
 
 void run(const ConcatProblem& problem, const Queue& queue) {
-  if (try_staged(problem, queue)) return;
   with_width(problem.width, [&]<class T>(std::type_identity<T>) {
     T* out = static_cast<T*>(problem.out);
+    if constexpr (kWidth<T> <= 4) {
+      if (const auto plan = plan_staged_concat(problem, queue.info()))
+        return join_staged(problem, *plan, out, queue);
+    }
     for (auto rest = problem.pieces; !rest.empty();) {
       const auto pieces = rest.first(std::min<std::size_t>(rest.size(), kMaxPieces));
       out += join(problem, pieces, out, queue);
