@@ -77,11 +77,11 @@ void axpy(int n, T alpha, const T* x_memory, int incx, T* y_memory, int incy) no
   face_forwards(x, y);
   MapProblem problem;
   problem.op = MapOp::axpy;
-  problem.a = {.data = x.first(), .type = dtype_of<T>};
-  problem.b = {.data = y.first(), .type = dtype_of<T>};
-  problem.out = {.data = y.first(), .type = dtype_of<T>};
-  problem.alpha.value = alpha;
-  push_axis(problem.axes, n, {y.stride, x.stride, y.stride});
+  problem.in[0] = {.data = x.first(), .type = dtype_of<T>};
+  problem.in[1] = {.data = y.first(), .type = dtype_of<T>};
+  problem.out[0] = {.data = y.first(), .type = dtype_of<T>};
+  problem.options.alpha.value = alpha;
+  push_axis(problem.axes, n, {y.stride, 0, x.stride, y.stride});
   cpu::run(problem);
 }
 
@@ -90,10 +90,10 @@ void scal(int n, T alpha, T* x, int incx) noexcept {
   if (n <= 0 || incx <= 0 || alpha == 1) return;
   MapProblem problem;
   problem.op = MapOp::scale;
-  problem.a = {.data = x, .type = dtype_of<T>};
-  problem.out = {.data = x, .type = dtype_of<T>};
-  problem.alpha.value = alpha;
-  push_axis(problem.axes, n, {incx, incx, 0});
+  problem.in[0] = {.data = x, .type = dtype_of<T>};
+  problem.out[0] = {.data = x, .type = dtype_of<T>};
+  problem.options.alpha.value = alpha;
+  push_axis(problem.axes, n, {incx, 0, incx});
   cpu::run(problem);
 }
 

@@ -9,11 +9,31 @@
 
 namespace eaves {
 
-struct CopyOptions {
-  std::optional<Scalar> alpha = std::nullopt;
+/// A Scalar, or an array of the compute type that broadcasts to the data.
+class Coefficient : public Scalar {
+ public:
+  Coefficient(double value) : Scalar(value) {}
+  Coefficient(const Scalar& scalar) : Scalar(scalar) {}
+  /// An array of one element, of any rank, is a Scalar. Any other has the value() NaN.
+  Coefficient(const View& array);
+  Coefficient(const MutableView& array) : Coefficient(View(array)) {}
+
+  /// Nothing for a Scalar.
+  [[nodiscard]] const std::optional<View>& array() const { return array_; }
+
+ private:
+  std::optional<View> array_;
 };
 
-/// out = x, bit for bit. With another float type or an alpha, out = alpha * x, rounded once.
+struct CopyOptions {
+  std::optional<Coefficient> alpha = std::nullopt;
+  std::optional<Coefficient> bias = std::nullopt;
+  /// Turns each result y into softcap * tanh(y / softcap).
+  std::optional<double> softcap = std::nullopt;
+};
+
+/// out = x, bit for bit. With another type or any option, out = alpha * x + bias, rounded once: then x is any
+/// float, u8 or i8, and out any float.
 void copy(const View& x, const MutableView& out, const CopyOptions& options = {}, const Context& context = {});
 
 /// Axis i of out is axis axes[i] of x. Negative axes count from the end.

@@ -74,6 +74,8 @@ DType dtype_from(DLDataType type) {
   if (is(kDLFloat, 64)) return DType::f64;
   if (is(kDLInt, 32)) return DType::i32;
   if (is(kDLInt, 64)) return DType::i64;
+  if (is(kDLUInt, 8)) return DType::u8;
+  if (is(kDLInt, 8)) return DType::i8;
   if (is(kDLBool, 8)) return DType::boolean;
   if (is(kDLFloat8_e4m3fn, 8)) return DType::e4m3;
   if (is(kDLFloat8_e5m2, 8)) return DType::e5m2;

@@ -112,7 +112,7 @@ void axpy(const Scalar& alpha, const View& x, const MutableView& y, const Contex
   result.require_like(source);
   const auto scalar = call.scalar("alpha", alpha, compute_type(x.dtype()));
   result.require_apart(source, scalar);
-  run_map(call, MapOp::axpy, source, result, result, scalar.factor());
+  run_map(call, MapOp::axpy, {&source, &result}, {&result}, {.alpha = scalar.factor()});
 }
 
 void scal(const Scalar& alpha, const MutableView& x, const Context& context) {
@@ -121,7 +121,7 @@ void scal(const Scalar& alpha, const MutableView& x, const Context& context) {
   require_vector(result);
   const auto scalar = call.scalar("alpha", alpha, compute_type(x.dtype()));
   result.require_apart(scalar);
-  run_map(call, MapOp::scale, result, Argument::absent(), result, scalar.factor());
+  run_map(call, MapOp::scale, {&result}, {&result}, {.alpha = scalar.factor()});
 }
 
 }  // namespace eaves

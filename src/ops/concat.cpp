@@ -115,7 +115,7 @@ void concat(std::span<const View> arrays, const MutableView& out, const ConcatOp
   int64_t length = 0;
   for (std::size_t index = 0; index < arrays.size(); ++index) {
     const Argument array = piece_of(call, arrays, index);
-    array.require_type(first.type());
+    require_movable(array, first.type());
     shape[axis] = array.size(axis);
     if (array.shape() != shape) {
       array.refuse_shape(text("match shape ", first.shape(), " of arrays[0] except along axis ", axis));
@@ -124,7 +124,7 @@ void concat(std::span<const View> arrays, const MutableView& out, const ConcatOp
     result.require_apart(array);
   }
   shape[axis] = length;
-  result.require_type(first.type());
+  require_movable(result, first.type());
   result.require_shape(shape);
   if (result.empty()) return;
   if (!join_rows(call, arrays, result, axis, out.size() * result.width()))

@@ -98,7 +98,7 @@ void swiglu(const View& gate, const View& up, const MutableView& out, const Cont
   result.require_like(gates);
   result.require_apart_or_same(gates);
   result.require_apart_or_same(ups);
-  run_map(call, MapOp::swiglu, gates, ups, result);
+  run_map(call, MapOp::swiglu, {&gates, &ups}, {&result});
 }
 
 void decode_attention(const View& q, const View& k_cache, const View& v_cache, const View& lengths,

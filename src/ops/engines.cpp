@@ -1,5 +1,7 @@
 #include "ops/engines.h"
 
+#include <algorithm>
+
 #include "core/axes.h"
 
 namespace eaves {
@@ -36,22 +38,36 @@ void run_move(const Call& call, MoveProblem& problem) {
   call.run(problem);
 }
 
-void run_map(const Call& call, MapOp op, const Argument& a, const Argument& b, const Target& out,
-             Factor alpha) {
-  if (out.empty()) return;
+void run_map(const Call& call, MapOp op, std::initializer_list<const Argument*> inputs,
+             std::initializer_list<const Target*> outputs, const MapOptions& options) {
+  const Target& first = **outputs.begin();
+  if (first.empty()) return;
+  std::array<const Argument*, MapArrays::kArrays> arrays{};
+  std::ranges::copy(outputs, &arrays[MapArrays::kOut]);
+  std::ranges::copy(inputs, &arrays[MapArrays::kIn]);
   MapProblem problem;
-  Axes<3>& axes = problem.axes;
-  for (int axis = -out.rank(); axis < 0; ++axis) {
-    add_axis(axes, out.size(axis), {out.stride(axis), a.stride(axis), b.stride(axis)});
+  for (int axis = -std::max(1, first.rank()); axis < 0; ++axis) {
+    // A lone element keeps an axis, and counts as contiguous along it.
+    const bool lone = axis == -1 && problem.axes.rank == 0 && first.size(axis) == 1;
+    if (first.size(axis) == 1 && !lone) continue;
+    PerArray<MapArrays::kArrays> strides{};
+    for (int i = 0; i < MapArrays::kArrays; ++i) {
+      if (arrays[i] != nullptr) strides[i] = lone ? arrays[i]->run_stride() : arrays[i]->stride(axis);
+    }
+    push_axis(problem.axes, first.size(axis), strides);
   }
-  if (axes.rank == 0) push_axis(axes, 1, {1, 1, b.run_stride()});
-  const auto first = flip_axes(axes, MapProblem::kOut);
-  collapse(axes, MapProblem::kOut);
+  const auto start = flip_axes(problem.axes, MapArrays::kOut);
+  collapse(problem.axes, MapArrays::kOut);
+  for (int i = 0; const Target* out : outputs) {
+    problem.out[i] = {advanced(out->address(), start[MapArrays::kOut + i] * out->width()), out->type()};
+    ++i;
+  }
+  for (int i = 0; const Argument* in : inputs) {
+    problem.in[i] = {advanced(in->data(), start[MapArrays::kIn + i] * in->width()), in->type()};
+    ++i;
+  }
   problem.op = op;
-  problem.a = {.data = advanced(a.data(), first[MapProblem::kA] * a.width()), .type = a.type()};
-  problem.b = {.data = advanced(b.data(), first[MapProblem::kB] * b.width()), .type = b.type()};
-  problem.out = {.data = advanced(out.address(), first[MapProblem::kOut] * out.width()), .type = out.type()};
-  problem.alpha = alpha;
+  problem.options = options;
   call.run(problem);
 }
 

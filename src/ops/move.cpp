@@ -1,5 +1,8 @@
 #include "eaves/move.h"
 
+#include <cmath>
+#include <limits>
+
 #include "core/axes.h"
 #include "ops/engines.h"
 
@@ -20,23 +23,56 @@ void move_axes(const Call& call, const Argument& x, const Target& out, SourceOf 
   run_move(call, problem);
 }
 
+/// `alpha` or `bias`: a scalar, or else an array that broadcasts to x.
+struct CheckedCoefficient {
+  Argument array = Argument::absent();
+  Factor factor;
+
+  CheckedCoefficient(const Call& call, Name name, const std::optional<Coefficient>& given, Factor otherwise,
+                     DType compute, const Target& out)
+      : factor(otherwise) {
+    if (!given) return;
+    if (given->array()) {
+      array = call.input(name, given->array());
+      array.require_type(compute);
+      array.require_broadcast_to(out.shape());
+      out.require_apart(array);
+    } else {
+      const ScalarArgument scalar = call.scalar(name, *given, compute);
+      out.require_apart(scalar);
+      factor = scalar.factor();
+    }
+  }
+};
+
 }  // namespace
+
+Coefficient::Coefficient(const View& array)
+    : Scalar(array.size() == 1 ? Scalar(array) : Scalar(std::numeric_limits<double>::quiet_NaN())) {
+  if (array.size() != 1) array_ = array;
+}
 
 void copy(const View& x, const MutableView& out, const CopyOptions& options, const Context& context) {
   const Call call("copy", x.device(), context);
   const Argument source = call.input("x", x);
   const Target result = call.output("out", out);
-  const bool converts = options.alpha.has_value() || x.dtype() != out.dtype();
+  const bool converts =
+      options.alpha || options.bias || options.softcap || !moves_between(x.dtype(), out.dtype());
   if (converts) {
-    source.require_type(kAnyFloats);
+    source.require_type(kAnyFloats | kByteIntegers);
     result.require_type(kAnyFloats);
   }
   result.require_shape(x.shape());
   result.require_apart_or_same(source);
   if (converts) {
-    const auto alpha = call.scalar("alpha", options.alpha.value_or(1.0), compute_type(x.dtype(), out.dtype()));
-    result.require_apart(alpha);
-    run_map(call, MapOp::scale, source, Argument::absent(), result, alpha.factor());
+    const DType compute = compute_type(x.dtype(), out.dtype());
+    const CheckedCoefficient alpha(call, "alpha", options.alpha, MapOptions().alpha, compute, result);
+    const CheckedCoefficient bias(call, "bias", options.bias, MapOptions().bias, compute, result);
+    if (options.softcap && !(*options.softcap > 0 && std::isfinite(*options.softcap))) {
+      call.refuse("softcap", "be positive and finite", text(*options.softcap));
+    }
+    run_map(call, MapOp::scale, {&source, &alpha.array, &bias.array}, {&result},
+            {.alpha = alpha.factor, .bias = bias.factor, .softcap = options.softcap.value_or(0)});
   } else if (!coincide(result.bytes(), source.bytes())) {
     move_axes(call, source, result, [](int axis) { return axis; });
   }
@@ -59,7 +95,7 @@ void permute(const View& x, const Dims& axes, const MutableView& out, const Cont
     seen |= 1U << axis;
     shape[place] = source.size(axis);
   }
-  result.require_type(x.dtype());
+  require_movable(result, x.dtype());
   result.require_shape(shape);
   result.require_apart(source);
   move_axes(call, source, result, [&](int axis) { return static_cast<int>(axes[axis]); });

@@ -132,7 +132,7 @@ void permute_matrix(const View& x, std::string_view layout, const Dims& sizes, c
   const Argument source = call.input("x", x);
   const Target result = call.output("out", out);
   const Rearrangement rearrangement(x.shape(), layout, sizes, options.inverse);
-  result.require_type(x.dtype());
+  require_movable(result, x.dtype());
   result.require_shape(rearrangement.result_shape());
   result.require_apart(source);
   if (result.empty()) return;

@@ -21,7 +21,7 @@ void add(const View& a, const View& b, const MutableView& out, const Context& co
   }
   result.require_apart_or_same(left);
   result.require_apart_or_same(right);
-  run_map(call, MapOp::add, left, right, result);
+  run_map(call, MapOp::axpy, {&left, &right}, {&result});
 }
 
 void column_sum(const View& x, const MutableView& out, const ColumnSumOptions& options,

@@ -10,11 +10,12 @@ target_link_libraries(eaves_emulator PUBLIC eaves_internal)
 # -Og compiles about as fast as -O0, and in two thirds of the time of -O1.
 add_library(eaves_emulated_kernels OBJECT ${kernels})
 target_link_libraries(eaves_emulated_kernels PRIVATE eaves_emulator)
-target_compile_options(eaves_emulated_kernels PRIVATE -Og -g1 -fno-strict-aliasing -Wno-unknown-pragmas
-                                                      -Wno-uninitialized)
+set(kernel_options -Og -g1 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-uninitialized)
+target_compile_options(eaves_emulated_kernels PRIVATE ${kernel_options})
+set_source_files_properties(map_engine_test.cpp PROPERTIES COMPILE_OPTIONS "${kernel_options};${sanitize}")
 
-add_executable(eaves_emulated_tests early_access_test.cpp emulator_test.cpp targets.cpp $<TARGET_OBJECTS:eaves_ops>
-                                    $<TARGET_OBJECTS:eaves_cpu>)
+add_executable(eaves_emulated_tests early_access_test.cpp emulator_test.cpp map_engine_test.cpp targets.cpp
+                                    $<TARGET_OBJECTS:eaves_ops> $<TARGET_OBJECTS:eaves_cpu>)
 target_link_libraries(eaves_emulated_tests PRIVATE eaves_test_bodies eaves_emulated_kernels eaves_emulator
                                                    eaves_plans OpenMP::OpenMP_CXX)
 set_target_properties(eaves_emulated_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

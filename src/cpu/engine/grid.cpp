@@ -92,6 +92,16 @@ void transpose_short_rows(std::byte* to, int64_t to_stride, const std::byte* fro
   }
 }
 
+/// The same for a few rows that are interleaved in `from`, as an image's channels are.
+template <class U, int Rows>
+void split_rows(std::byte* to, int64_t to_stride, const std::byte* from, int64_t /*from_stride*/,
+                Extent extent) {
+  for (int64_t next = 0; next < extent.columns; next += kLanes<U>) {
+    const int64_t at = std::min(next, extent.columns - kLanes<U>) * kBytes<U>;
+    deinterleave<U, Rows>(from + Rows * at, to + at, to_stride);
+  }
+}
+
 template <class C, class Lanes>
 HWY_INLINE HWY_FLATTEN Vec<C> load_mask(const bool* from, Lanes lanes) {
   const hn::Rebind<std::int32_t, Tag<C>> d32;
@@ -164,6 +174,10 @@ void widen_dense(Input from, int64_t stride, Extent extent, C* to, int64_t pitch
   };
   if (from.type == DType::boolean) {
     convert(std::type_identity<bool>{});
+  } else if (from.type == DType::u8) {
+    convert(std::type_identity<std::uint8_t>{});
+  } else if (from.type == DType::i8) {
+    convert(std::type_identity<std::int8_t>{});
   } else {
     with_float_up_to<C>(from.type, convert);
   }
@@ -217,14 +231,17 @@ void copy_grid(void* to, Strides to_strides, const void* from, Strides from_stri
   auto* target = static_cast<std::byte*>(to);
   const auto* source = static_cast<const std::byte*>(from);
   if (to_strides.column != 1 && to_strides.row == 1) swap_axes();
+  const bool channels = from_strides.column == extent.rows && (extent.rows == 3 || extent.rows == 4) &&
+                        extent.columns * width >= kLanes<std::uint8_t>;
   if (to_strides.column == 1 && from_strides.column == 1) {
     copy_runs(target, to_strides.row * width, source, from_strides.row * width, extent.rows,
               extent.columns * width);
   } else if (to_strides.column == 1 && from_strides.row == 1 &&
-             std::min(extent.rows, extent.columns) * width >= 16 &&
+             (channels || std::min(extent.rows, extent.columns) * width >= 16) &&
              std::max(extent.rows, extent.columns) * width >= kLanes<std::uint8_t>) {
     with_width(width, [&]<class U>(std::type_identity<U>) {
-      const auto kernel = extent.columns >= kLanes<U> ? transpose<U> : transpose_short_rows<U>;
+      auto kernel = extent.columns >= kLanes<U> ? transpose<U> : transpose_short_rows<U>;
+      if (channels) kernel = extent.rows == 3 ? split_rows<U, 3> : split_rows<U, 4>;
       kernel(target, to_strides.row * width, source, from_strides.column * width, extent);
     });
   } else {

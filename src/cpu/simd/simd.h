@@ -159,6 +159,9 @@ HWY_API hn::Vec<D> load_as(D d, const T* from, Lanes lanes) {
     return load_lanes(d, from, lanes);
   } else if constexpr (std::is_same_v<hn::TFromD<D>, double>) {
     return hn::PromoteTo(d, load_as(hn::Rebind<float, D>(), from, lanes));
+  } else if constexpr (std::is_integral_v<T>) {
+    return hn::ConvertTo(d,
+                         hn::PromoteTo(hn::RebindToSigned<D>(), load_lanes(hn::Rebind<T, D>(), from, lanes)));
   } else if constexpr (std::is_same_v<T, bf16>) {
     return hn::BitCast(
         d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), load_lanes(d16, from, lanes))));

@@ -1,64 +1,106 @@
-// add, axpy and swiglu.
+// The arithmetic of the elementwise operations. This folder is compiled without contraction into FMA.
+
+#include <numbers>
 
 #include "cuda/device/math.cuh"
-#include "cuda/elementwise/convert.h"
 #include "cuda/engine/map/map.cuh"
-#include "cuda/engine/map/periodic.cuh"
-#include "problem/map.h"
 
 namespace eaves::cuda {
 namespace {
 
-/// alpha * a + b. With alpha 1 the fused product is exact, so this is also add.
-template <class T>
-struct Axpy {
-  using In = T;
-  using Out = T;
-  static constexpr int kInputs = 2;
+/// alpha * x + bias. With three inputs, either may come from an array.
+template <class C, int Inputs>
+struct Scale : Arithmetic<C, Inputs, 1, true> {
+  MapOptions options;
+  C alpha = 0;
+  C bias = 0;
+
+  EAVES_DEVICE void prepare() {
+    alpha = value_of<C>(options.alpha);
+    bias = value_of<C>(options.bias);
+  }
+  [[nodiscard]] EAVES_DEVICE C absent(int input) const { return input == 1 ? alpha : bias; }
+
+  EAVES_DEVICE Values<C, 1> operator()(const Values<C, 1>& in) const { return {std::fma(alpha, in[0], bias)}; }
+  EAVES_DEVICE Values<C, 1> operator()(const Values<C, 3>& in) const { return {std::fma(in[1], in[0], in[2])}; }
+};
+
+template <class C>
+struct CappedScale : Scale<C, 3> {
+  bool caps = this->options.softcap > 0;
+  C cap = static_cast<C>(this->options.softcap);
+  C inverse_cap = caps ? 1 / cap : 0;
+
+  EAVES_DEVICE void finish(auto& results) const {
+    if (!caps) return;
+#pragma unroll
+    for (C& y : results) {
+      const C ratio = y * inverse_cap;
+      const C capped = cap * std::tanh(ratio);
+      // Where tanh changes nothing, the ratio may have lost its digits to underflow.
+      y = ratio * ratio > std::numeric_limits<C>::epsilon() ? capped : y;
+    }
+  }
+};
+
+template <class C>
+struct Axpy : Arithmetic<C, 2> {
   Factor factor;
-  Compute<T> alpha = 0;
+  C alpha = 0;
 
-  EAVES_DEVICE void prepare() { alpha = value_of<Compute<T>>(factor); }
+  EAVES_DEVICE void prepare() { alpha = value_of<C>(factor); }
   [[nodiscard]] EAVES_DEVICE bool idle() const { return alpha == 0; }
-  EAVES_DEVICE Pack<T> operator()(const Pack<T> (&in)[2]) const {
-    const auto a = widen(in[0]);
-    auto b = widen(in[1]);
-#pragma unroll
-    for (int i = 0; i < kLanes<T>; ++i) b[i] = std::fma(alpha, a[i], b[i]);
-    return narrow<T>(b);
+  EAVES_DEVICE Values<C, 1> operator()(const Values<C, 2>& in) const { return {std::fma(alpha, in[0], in[1])}; }
+};
+
+/// Like fast_exp, but a subnormal result is kept.
+EAVES_DEVICE float gradual_exp(float x) { return exp2f(x * std::numbers::log2e_v<float>); }
+EAVES_DEVICE double gradual_exp(double x) { return exp(x); }
+
+template <class C>
+struct Swiglu : Arithmetic<C, 2> {
+  EAVES_DEVICE Values<C, 1> operator()(const Values<C, 2>& in) const {
+    const auto [gate, up] = in;
+    // exp(-gate) would overflow while the result is still in range.
+    const C small = gradual_exp(-std::abs(gate));
+    return {(gate < 0 ? gate * small : gate) * fast_inverse(1 + small) * up};
   }
 };
 
-template <class T>
-struct Swiglu : PlainOp {
-  using In = T;
-  using Out = T;
-  static constexpr int kInputs = 2;
-
-  EAVES_DEVICE Pack<T> operator()(const Pack<T> (&in)[2]) const {
-    const auto gate = widen(in[0]);
-    auto up = widen(in[1]);
-#pragma unroll
-    for (int i = 0; i < kLanes<T>; ++i) up[i] *= gate[i] * fast_inverse(1 + fast_exp(-gate[i]));
-    return narrow<T>(up);
+/// Pairs of types are many, so only contiguous arrays with one compute type have a kernel for their pair.
+void scale(const MapProblem& problem, const Queue& queue) {
+  const DType from = problem.in[0].type;
+  const DType to = problem.out[0].type;
+  const bool typed = problem.is_plain_scale() && (from == to || std::max(from, to) < DType::f64);
+  const MapPlan plan = plan_map(problem, typed ? MapKernels::dense : MapKernels::untyped, queue.info());
+  if (plan.path != MapPath::dense) {
+    return with_type<float, double>(problem.compute(), [&]<class C>(std::type_identity<C>) {
+      launch_untyped(CappedScale<C>{{{}, problem.options}}, problem, plan, queue);
+    });
   }
-};
+  with_any_float(from, [&]<class From>(std::type_identity<From>) {
+    with_any_float(to, [&]<class To>(std::type_identity<To>) {
+      if constexpr (std::is_same_v<Compute<From>, Compute<To>>)
+        launch_dense<From, To>(Scale<Compute<From>, 1>{{}, problem.options}, problem, plan, queue);
+    });
+  });
+}
 
 }  // namespace
 
 void run(const MapProblem& problem, const Queue& queue) {
-  if (problem.op == MapOp::scale) return convert(problem, queue);
-  const auto apply = [&](const auto& op) {
-    map(op, {problem.a.data, problem.b.data}, problem.out.data, problem.axes, queue);
-  };
-  if (problem.op == MapOp::swiglu) {
-    return with_float(problem.out.type, [&]<class T>(std::type_identity<T>) { apply(Swiglu<T>{}); });
+  const DType type = problem.out[0].type;
+  switch (problem.op) {
+    case MapOp::scale:
+      return scale(problem, queue);
+    case MapOp::axpy:
+      return with_any_float(type, [&]<class T>(std::type_identity<T>) {
+        map<T>(Axpy<Compute<T>>{{}, problem.options.alpha}, problem, queue);
+      });
+    case MapOp::swiglu:
+      return with_float(type,
+                        [&]<class T>(std::type_identity<T>) { map<T>(Swiglu<Compute<T>>{}, problem, queue); });
   }
-  const Factor alpha = problem.op == MapOp::add ? Factor{} : problem.alpha;
-  with_any_float(problem.out.type, [&]<class T>(std::type_identity<T>) {
-    const Axpy<T> op{alpha};
-    if (!try_periodic(op, {problem.a.data, problem.b.data}, problem.out.data, problem.axes, queue)) apply(op);
-  });
 }
 
 }  // namespace eaves::cuda

@@ -3,30 +3,24 @@
 // A contiguous array against a repeated row that is no whole number of packs, such as an odd bias. A
 // thread's packs lie whole periods apart, so it gathers its pack of the row once.
 
-#include <numeric>
-
-#include "cuda/engine/map/map.cuh"
+#include "cuda/engine/map/packs.cuh"
 
 namespace eaves::cuda {
 
-/// The packs that share one gather.
-inline constexpr int kPeriodicUnroll = 8;  // H100
-
-template <class Op>
+template <class Op, class In>
 struct PeriodicMap {
   Op op;
-  const Op::In* dense;
-  Op::Out* out;
+  const In* dense;
+  In* out;
   int64_t count;
   bool row_is_first;
   /// In packs.
   Divisor step;
-  Source<typename Op::In> row;
+  Source<In> row;
 };
 
-template <class Op>
-__global__ void __launch_bounds__(kMapThreads) map_periodic(const __grid_constant__ PeriodicMap<Op> args) {
-  using In = Op::In;
+template <class Op, class In>
+__global__ void __launch_bounds__(kMapThreads) map_periodic(const __grid_constant__ PeriodicMap<Op, In> args) {
   constexpr int N = kLanes<In>;
   const auto [batch, place] = args.step.divide(block_index() * kMapThreads + thread_index());
   const int64_t step = args.step.value() * N;
@@ -50,7 +44,7 @@ __global__ void __launch_bounds__(kMapThreads) map_periodic(const __grid_constan
       in[0] = row;
       in[1] = pack;
     }
-    return op(in);
+    return map_packs<In>(op, in)[0];
   };
   if (whole) {
 #pragma unroll
@@ -64,29 +58,12 @@ __global__ void __launch_bounds__(kMapThreads) map_periodic(const __grid_constan
   }
 }
 
-/// Takes map()'s arguments, and returns whether they suit this kernel.
-template <class Op>
-bool try_periodic(const Op& op, const std::array<const void*, 2>& in, void* out, const Axes<3>& axes,
-                  const Queue& queue) {
-  using In = Op::In;
-  constexpr int N = kLanes<In>;
-  if (axes.rank != 2 || axes.inner_size() % N == 0) return false;
-  const int64_t period = axes.inner_size();
-  const auto is_dense = [&](const void* data, int array) {
-    return axes.stride[array][1] == 1 && axes.stride[array][0] == period && misalignment(data) == 0;
-  };
-  const int row = axes.stride[1][0] == 0 ? 0 : 1;
-  if (axes.stride[row + 1][0] != 0 || !is_dense(in[1 - row], 2 - row) || !is_dense(out, 0)) return false;
-
-  constexpr int kLinePacks = kLineBytes / kPackBytes;  // so that no two warps write to one line
-  const int64_t step = round_up<int64_t>(kMapThreads, std::lcm<int64_t>(period, kLinePacks * N) / N);
-  const int64_t batches = ceil_div(axes.count(), kPeriodicUnroll * step * N);
-  // Small arrays need more threads than this kernel has, and its last batch is slow.
-  if (batches < 4 || batches * step < int64_t{kMapThreads} * queue.info().multiprocessors) return false;
-  launch(map_periodic<Op>, {ceil_div(batches * step, kMapThreads), kMapThreads}, queue,
-         {op, static_cast<const In*>(in[1 - row]), static_cast<In*>(out), axes.count(), row == 0, Divisor(step),
-          Source<In>(in[row], axes_of(axes, row + 1))});
-  return true;
+template <class T, class Op>
+void launch_periodic(const Op& op, const MapArrays& arrays, const MapPlan& plan, const Queue& queue) {
+  launch(map_periodic<Op, T>, plan.grid, queue,
+         {op, static_cast<const T*>(arrays.in[1 - plan.row].data), static_cast<T*>(arrays.out[0].data),
+          arrays.axes.count(), plan.row == 0, Divisor(plan.step),
+          Source<T>(arrays.in[plan.row].data, axes_of(arrays.axes, MapArrays::kIn + plan.row))});
 }
 
 }  // namespace eaves::cuda

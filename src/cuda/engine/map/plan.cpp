@@ -1,0 +1,137 @@
+#include "cuda/engine/map/plan.h"
+
+#include <numeric>
+#include <ostream>
+
+#include "core/axes.h"
+
+namespace eaves::cuda {
+namespace {
+
+using enum MapPath;
+
+int64_t address_of(const MapArrays& arrays, int array) {
+  return reinterpret_cast<std::intptr_t>(arrays[array].data);
+}
+
+/// Whether an array's innermost runs are contiguous, and start on boundaries of packs of `lanes` elements.
+bool in_packs(const MapArrays& arrays, int array, int lanes) {
+  int64_t bits = address_of(arrays, array);
+  for (int axis = 0; axis < arrays.axes.rank - 1; ++axis)
+    bits |= arrays.axes.stride[array][axis] * arrays.width(array);
+  return arrays.axes.inner_stride(array) == 1 && (bits & (lanes * arrays.width(array) - 1)) == 0;
+}
+
+std::optional<MapPlan> plan_periodic(const MapArrays& arrays, int lanes, const DeviceInfo& device) {
+  const Axes<MapArrays::kArrays>& axes = arrays.axes;
+  const int64_t period = axes.inner_size();
+  if (axes.rank != 2 || period % lanes == 0 || arrays.has(MapArrays::kOut + 1) ||
+      arrays.has(MapArrays::kIn + 2))
+    return std::nullopt;
+  const auto is_dense = [&](int array) {
+    return axes.stride[array][1] == 1 && axes.stride[array][0] == period &&
+           address_of(arrays, array) % kPackBytes == 0;
+  };
+  const int row = axes.stride[MapArrays::kIn][0] == 0 ? 0 : 1;
+  if (axes.stride[MapArrays::kIn + row][0] != 0 || !is_dense(MapArrays::kIn + 1 - row) || !is_dense(0))
+    return std::nullopt;
+  // Whole lines, so that no two warps write to one.
+  const int64_t step =
+      round_up<int64_t>(kMapThreads, std::lcm<int64_t>(period, kLineBytes / arrays.width(0)) / lanes);
+  const int64_t batches = ceil_div(axes.count(), kPeriodicUnroll * step * lanes);
+  // Small arrays need more threads than this kernel has, and its last batch is slow.
+  if (batches < 4 || batches * step < int64_t{kMapThreads} * device.multiprocessors) return std::nullopt;
+  return MapPlan{
+      .path = periodic, .grid = {ceil_div(batches * step, kMapThreads), kMapThreads}, .row = row, .step = step};
+}
+
+}  // namespace
+
+MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& device) {
+  const Axes<MapArrays::kArrays>& axes = arrays.axes;
+  const int64_t count = axes.count();
+  const int lanes = kPackBytes / std::max(arrays.width(MapArrays::kOut), arrays.width(MapArrays::kIn));
+  const auto covering = [&](MapPath path, int each, int lead = 0) {
+    return MapPlan{path, {ceil_div(count + lead, each * kMapThreads), kMapThreads}, lead};
+  };
+  bool whole_packs = true;
+  bool has_column = false;
+  for (int array = 0; array < MapArrays::kArrays; ++array) {
+    if (!arrays.has(array)) continue;
+    const bool constant = array >= MapArrays::kIn && axes.inner_stride(array) == 0;
+    has_column = has_column || constant;
+    whole_packs = whole_packs && (constant || in_packs(arrays, array, lanes));
+  }
+  if (kernels != MapKernels::untyped && whole_packs && !has_column && axes.rank == 1)
+    return covering(dense, lanes);
+
+  // With a thread for each element, the shortest code is the fastest.
+  const bool few = count <= int64_t{device.max_threads} * device.multiprocessors;
+  if (kernels == MapKernels::moves && few && axes.rank > 1) return covering(elements, 1);
+  const bool has_packs = kernels == MapKernels::packs || kernels == MapKernels::moves;
+  if (has_packs && whole_packs && axes.inner_size() % lanes == 0 &&
+      count / lanes <= std::numeric_limits<int>::max() - kMapThreads * kMapUnroll) {
+    return covering(aligned, lanes * kMapUnroll);
+  }
+  if (kernels == MapKernels::packs) {
+    if (const auto plan = plan_periodic(arrays, lanes, device)) return *plan;
+  }
+  if (kernels != MapKernels::moves && (!has_packs || has_column || axes.rank > 1)) {
+    if (few) return covering(elements, 1);
+    if (const auto tiles = plan_tiles(arrays, device))
+      return {.path = tiled, .grid = tiles->grid, .tiles = tiles};
+    if (!has_packs) return covering(elements, 1);
+  }
+  bool flat_output = true;
+  for (int axis = 1; axis < axes.rank; ++axis)
+    flat_output = flat_output && axes.stride[0][axis - 1] == axes.stride[0][axis] * axes.size[axis];
+  const int lead =
+      static_cast<int>(address_of(arrays, MapArrays::kOut) / arrays.width(MapArrays::kOut) % lanes);
+  return covering(strided, lanes * kMapUnroll, flat_output ? lead : 0);
+}
+
+MapArrays arrays_of(const MoveProblem& problem) {
+  const auto type = static_cast<DType>(static_cast<int>(DType::bytes1) + log2_of(problem.width));
+  MapArrays arrays;
+  arrays.out[0] = {problem.out, type};
+  arrays.in[0] = {problem.in, type};
+  const Axes<2>& axes = problem.axes;
+  for (int axis = 0; axis < axes.rank; ++axis) {
+    push_axis(arrays.axes, axes.size[axis],
+              {axes.stride[MoveProblem::kOut][axis], 0, axes.stride[MoveProblem::kIn][axis]});
+  }
+  return arrays;
+}
+
+MapPlan plan_move(const MoveProblem& problem, const DeviceInfo& device) {
+  MapPlan plan = plan_map(arrays_of(problem), MapKernels::moves, device);
+  if (plan.path != dense && plan.path != elements) plan.transpose = plan_transpose(problem, device);
+  if (plan.transpose) {
+    plan.path = transposed;
+    plan.grid = plan.transpose->grid;
+  }
+  return plan;
+}
+
+std::ostream& operator<<(std::ostream& stream, MapPath path) {
+  constexpr std::array kNames{"dense", "aligned", "periodic", "strided", "tiled", "transposed", "elements"};
+  return stream << kNames.at(static_cast<std::size_t>(path));
+}
+
+std::ostream& operator<<(std::ostream& stream, const MapPlan& plan) {
+  stream << plan.path << ": " << plan.grid.blocks << " blocks of " << plan.grid.threads << " threads and "
+         << plan.grid.shared_bytes << " shared bytes";
+  if (plan.tiles) {
+    const MapTile& tile = plan.tiles->tile;
+    stream << (tile.flat ? ", flat tiles of " : ", tiles of ") << tile.rows << " x " << tile.columns << " + "
+           << tile.halo;
+  }
+  if (plan.transpose) {
+    const TileShape& tile = plan.transpose->tile;
+    stream << ", " << tile.in_runs.count << " runs of " << tile.in_elements.count << " elements in, "
+           << tile.out_runs.count << " of " << tile.out_run_bytes << " bytes out";
+  }
+  return stream;
+}
+
+}  // namespace eaves::cuda
