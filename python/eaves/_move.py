@@ -8,13 +8,20 @@ from eaves._table import Arguments, Array, DType, Result, like, operation
 
 @operation(lambda a: like(a.x, a.dtype))
 def copy(
-    x: Array, *, dtype: DType = None, alpha: float | Array | None = None, out: Array | None = None
+    x: Array,
+    *,
+    dtype: DType = None,
+    alpha: float | Array | None = None,
+    bias: float | Array | None = None,
+    softcap: float | None = None,
+    out: Array | None = None,
 ) -> Array:
-    """Copies x. With another float type or an alpha, gives `alpha * x`, rounded once.
+    """Copies x. With another type or any option, gives `alpha * x + bias` as floats, rounded once.
 
-    A store to fp8 saturates. `alpha` is a number, or a one-element array of the compute type.
+    x is then a float, uint8 or int8. `alpha` and `bias` are numbers, or arrays of the compute type that
+    broadcast to x. `softcap` c turns each result y into `c * tanh(y / c)`. A store to fp8 saturates.
     """
-    return run("copy", x, dtype, alpha, out)
+    return run("copy", x, dtype, alpha, bias, softcap, out)
 
 
 @operation(lambda a: Result([a.x.shape[axis] for axis in a.axes], a.x.dtype))

@@ -13,9 +13,17 @@ Output moved(Call& call, Argument out, const Result& result) {
   return target;
 }
 
-nb::object copy(Call& call, Argument x, Argument dtype, Argument alpha, Argument out) {
+std::optional<Coefficient> coefficient(Call& call, const char* name, Argument value) {
+  if (value.is_none()) return std::nullopt;
+  if (Library::of(value) == nullptr) return call.number(name, value);
+  return Coefficient(call.input(name, value));
+}
+
+nb::object copy(Call& call, Argument x, Argument dtype, Argument alpha, Argument bias, Argument softcap,
+                Argument out) {
   const Input source = call.input("x", x);
-  const CopyOptions options{.alpha = call.optional_scalar("alpha", alpha)};
+  CopyOptions options{.alpha = coefficient(call, "alpha", alpha), .bias = coefficient(call, "bias", bias)};
+  if (!softcap.is_none()) options.softcap = call.number("softcap", softcap);
   const Output target = moved(call, out, {.like = source, .dtype = dtype});
   call.run([&](const Context& context) { eaves::copy(source, target, options, context); });
   return target.object;

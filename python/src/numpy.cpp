@@ -36,7 +36,7 @@ class NumpyLike : public Library {
  private:
   static DType classify(nb::handle dtype) {
     const std::string name = printed(dtype);  // a foreign byte order has no such name
-    for (int code = 0; code < static_cast<int>(DType::bytes1); ++code) {
+    for (int code = 0; code <= static_cast<int>(DType::i8); ++code) {
       if (name == name_of(static_cast<DType>(code))) return static_cast<DType>(code);
     }
     using enum DType;

@@ -135,6 +135,11 @@ CASES = [
     Case("copy/convert", lambda d: dict(x=d(33), dtype="bfloat16", alpha=0.5), "bfloat16"),
     Case("copy/fp8", lambda d: dict(x=d(33), dtype="float8_e5m2"), "float8_e5m2"),
     Case("copy/alpha", lambda d: dict(x=d(9), alpha=d.wide(1)), differentiable="x alpha"),
+    Case(
+        "copy/capped",
+        lambda d: dict(x=d(5, 3).T, alpha=d.wide(3, 1), bias=d.wide(5), softcap=1.5),
+        differentiable="x alpha bias",
+    ),
     Case("permute", lambda d: dict(x=d(2, 3, 5), axes=(-1, 0, 1)), differentiable="x"),
     matrix("0213_row", (2, 4, 6), (2, 3)),
     matrix("0213_column", (4, 6), (2, 3)),

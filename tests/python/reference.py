@@ -5,8 +5,10 @@ import math
 import torch
 
 
-def copy(x, dtype=None, alpha=None):
-    return x if alpha is None else alpha * x
+def copy(x, dtype=None, alpha=None, bias=None, softcap=None):
+    y = x if alpha is None else alpha * x
+    y = y if bias is None else y + bias
+    return y if softcap is None else softcap * torch.tanh(y / softcap)
 
 
 def permute(x, axes):

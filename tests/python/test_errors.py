@@ -22,6 +22,9 @@ SPOILED = [
     ("copy", dict(out=d(7, 5)), ValueError, "out"),
     ("copy", dict(alpha="2"), TypeError, "alpha"),
     ("copy", dict(alpha=d(2)), ValueError, "alpha"),
+    ("copy", dict(bias=d(7).double()), TypeError, "bias"),
+    ("copy", dict(softcap=0), ValueError, "softcap"),
+    ("copy", dict(softcap=d(1)), TypeError, "softcap"),
     (
         "copy",
         dict(x=torch.zeros(5, 7, dtype=torch.int8), out=torch.ones(5, 7, dtype=torch.uint8)),

@@ -16,7 +16,7 @@ from eaves._table import Arguments, compute_type, ops
 
 Found = dict[str, Any]
 Formula = Callable[..., Found]
-Notes = dict[str, Callable[[Arguments], Tensor]]
+Notes = dict[str, Callable[[Arguments], Any]]
 
 
 @dataclass
@@ -84,12 +84,28 @@ def plain(scalar: Any) -> Any:
     return scalar.reshape(()) if isinstance(scalar, Tensor) else scalar
 
 
-@gradient("copy", x="alpha", alpha="x")
+@gradient(
+    "copy",
+    {"capped": lambda a: None if a.softcap is None else [a.x, a.alpha, a.bias]},
+    x="alpha capped",
+    alpha="x capped",
+    bias="capped",
+)
 def copy(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    compute = getattr(torch, compute_type(g if a.x.dtype.itemsize < 8 else a.x))
+    if a.softcap is not None:  # 1 - tanh^2 would cancel far from zero
+        x, alpha, bias = a.capped
+        doubled = ops.copy(x, dtype=compute, alpha=alpha, bias=bias) * (2 / a.softcap)
+        g = g.to(compute) * (4 * doubled.sigmoid() * (-doubled).sigmoid())
+
+    def reaching(shape: torch.Size, terms: Tensor) -> Tensor:
+        return summed_to(shape, terms[(None,) * (len(shape) - g.ndim)])  # one element may have any rank
+
     return only(
         wanted,
         x=lambda: g if a.alpha is None else ops.copy(g, dtype=a.x.dtype, alpha=a.alpha),
-        alpha=lambda: (wide(g) * wide(a.x)).sum().reshape(a.alpha.shape),
+        alpha=lambda: reaching(a.alpha.shape, g.to(compute) * a.x.to(compute)),
+        bias=lambda: reaching(a.bias.shape, g.to(compute)),
     )
 
 
