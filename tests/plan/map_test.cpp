@@ -108,7 +108,7 @@ TEST(MapPlan, ReadsAnImageOnceInWholePixels) {
 }
 
 TEST(MapPlan, TilesCanBeLaunchedAndCoverEveryElement) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
   for (int trial = 0; trial < 2000; ++trial) {
     const DeviceInfo& device = kDevices.at(trial % kDevices.size());
     const Sizes shape{draw_size(random, 50), 1 + draw_size(random, 1e5), 1 + draw_size(random, 1e5)};
@@ -143,7 +143,7 @@ TEST(MovePlan, TransposesOnlyWhereRunsAreShort) {
 }
 
 TEST(MovePlan, TransposesCanBeLaunchedAndRepeatLittle) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
   int transposes = 0;
   for (int trial = 0; trial < 500; ++trial) {
     const DeviceInfo& device = kDevices.at(trial % kDevices.size());
