@@ -25,9 +25,11 @@ Library* Library::of(nb::handle object) {
   for (const Known& entry : known) {
     if (entry.library != nullptr && is_a(entry.library->array_type_)) return entry.library;
   }
+  if (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr())) return nullptr;
   for (Known& entry : known) {
+    if (entry.library != nullptr) continue;
     const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), entry.module);
-    if (entry.library != nullptr || !module.is_valid()) continue;
+    if (!module.is_valid()) continue;
     const nb::object type = nb::getattr(module, entry.array_type, nb::none());
     if (type.is_type() && is_a(type)) return entry.library = entry.make(module);
   }

@@ -30,6 +30,19 @@ nb::object invoke(nb::handle function, nb::handle argument) {
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
 
+/// A module's variable, read at less cost than an attribute.
+class Global {
+ public:
+  Global(const char* module, const char* name)
+      : variables_(nb::module_::import_(module).attr("__dict__")), name_(interned(name)) {}
+
+  [[nodiscard]] nb::handle get() const { return PyDict_GetItemWithError(variables_.ptr(), name_.ptr()); }
+
+ private:
+  nb::object variables_;
+  nb::object name_;
+};
+
 /// Scratch from PyTorch's caching allocator, which knows its streams and its graphs' private pools.
 class CachingAllocator final : public Allocator {
  public:
@@ -141,14 +154,14 @@ class Torch final : public Library {
 
   bool is_intercepted() override {
     return (!is_jit_tracing_.is_none() && is_true(invoke(is_jit_tracing_))) ||
-           (is_true(invoke(has_function_modes_)) && is_true(invoke(is_key_included_, pre_dispatch_))) ||
-           PyLong_AsLong(invoke(dispatch_modes_).ptr()) > 0 ||
-           PyLong_AsLong(own(PyObject_GetAttr(forward_ad_.ptr(), current_level_.ptr())).ptr()) >= 0;
+           (in_any_mode_.get().ptr() != Py_False && is_true(invoke(is_key_included_, pre_dispatch_))) ||
+           PyLong_AsLong(invoke(dispatch_modes_).ptr()) > 0 || PyLong_AsLong(forward_level_.get().ptr()) >= 0;
   }
 
   bool is_tracked(nb::handle array) override {
     if (!array.type().is(array_type_) && !array.type().is(parameter_type_)) return true;
-    return is_true(own(PyObject_GetAttr(array.ptr(), requires_grad_.ptr()))) &&
+    PyObject* getter = requires_grad_.ptr();
+    return is_true(own(Py_TYPE(getter)->tp_descr_get(getter, array.ptr(), nullptr))) &&
            is_true(invoke(is_grad_enabled_));
   }
 
@@ -166,11 +179,11 @@ class Torch final : public Library {
 
  private:
   /// The address of such a tensor is null plus its offset. Real addresses are seldom low enough to need asking.
-  static bool lacks_storage(nb::handle array, const DLTensor& tensor) {
+  bool lacks_storage(nb::handle array, const DLTensor& tensor) const {
     constexpr std::uintptr_t kLargestStorage = std::uintptr_t{1} << 42;
     const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
     if (start == 0 || start >= kLargestStorage) return start == 0;
-    const auto offset = nb::cast<std::uintptr_t>(array.attr("storage_offset")());
+    const auto offset = nb::cast<std::uintptr_t>(invoke(storage_offset_, array));
     return start == offset * tensor.dtype.bits * tensor.dtype.lanes / 8;
   }
 
@@ -193,19 +206,19 @@ class Torch final : public Library {
   nb::object empty_on_current_gpu_ = nb::getattr(factories_, "_empty_strided_cuda", nb::none());
   nb::object current_gpu_ = nb::getattr(torch_.attr("_C"), "_cuda_getDevice", nb::none());
   nb::object data_ptr_ = array_type_.attr("data_ptr");
+  nb::object storage_offset_ = array_type_.attr("storage_offset");
   nb::object is_neg_ = array_type_.attr("is_neg");
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object increment_version_ = torch_.attr("_C").attr("_increment_version");
   nb::object dispatch_modes_ = torch_.attr("_C").attr("_len_torch_dispatch_stack");
-  // A tracer that sits above the dispatcher also pushes a function mode, which is the cheaper question.
-  nb::object has_function_modes_ = torch_.attr("_C").attr("_is_torch_function_mode_enabled");
+  // A tracer above the dispatcher is not on that stack. Asking for its key is slow, so a flag comes first.
+  Global in_any_mode_{"torch.utils._python_dispatch", "_is_in_torch_dispatch_mode"};
   nb::object is_key_included_ = torch_.attr("_C").attr("_dispatch_tls_is_dispatch_key_included");
   nb::object pre_dispatch_ = torch_.attr("_C").attr("DispatchKey").attr("PreDispatch");
   // TorchScript is being removed from PyTorch.
   nb::object is_jit_tracing_ = nb::getattr(torch_.attr("_C"), "_is_tracing", nb::none());
-  nb::object forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
-  nb::object current_level_ = interned("_current_level");
-  nb::object requires_grad_ = interned("requires_grad");
+  Global forward_level_{"torch.autograd.forward_ad", "_current_level"};
+  nb::object requires_grad_ = array_type_.attr("requires_grad");
 };
 
 }  // namespace
