@@ -123,3 +123,23 @@ def test_norms_keep_their_gradients_where_squares_leave_the_range(size, torch_pl
     assert_close(gradient_of(lambda w: eaves.rms_norm(x.detach(), w, eps=0), weight), [0.72**0.5, 1.28**0.5])
     found = gradient_of(lambda x: eaves.rms_norm(x, weight.detach(), eps=0), x, torch_place.array([size, 0]))
     assert_close(found, [0.64 / 12.5**0.5, -0.48 / 12.5**0.5])
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1e6, 2**-10), (1e-8, 2**15)])
+def test_a_scale_beyond_float16_keeps_the_gradient_of_a_product(scale, size, torch_place):
+    b = torch_place.array([[size, -size]], torch.float16)
+    a, incoming = torch_place.array([[0]], torch.float16), torch_place.array([[8, 0]], torch.float16)
+    found = gradient_of(lambda a: eaves.matmul_softmax(a, b, scale=scale), a, incoming)
+    assert_close(found, [[4 * scale * size]])
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_a_batch_of_incoming_gradients(case):
+    """This is how torch.autograd.functional.jacobian vectorizes."""
+    arguments = case.make(Draw(torch.float64))
+    leaves = [x.requires_grad_() for name in case.differentiable.split() for x in arrays_in(arguments[name])]
+    results = arrays_in(case.function(**arguments))
+    incoming = [torch.randn(2, *x.shape, dtype=x.dtype) for x in results]
+    found = torch.autograd.grad(results, leaves, incoming, retain_graph=True, is_grads_batched=True)
+    for got, want in zip(found, torch.autograd.grad(results, leaves, [x[1] for x in incoming]), strict=True):
+        assert_close(got[1], want)

@@ -125,7 +125,8 @@ def concat(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     if isinstance(a.arrays, list):
         return {"arrays": g.split([piece.shape[a.axis] for piece in a.arrays], a.axis)}
     axis = a.axis % g.ndim
-    return {"arrays": g.unflatten(axis, (a.arrays.shape[0], a.arrays.shape[axis + 1])).movedim(axis, 0)}
+    pieces, *shape = a.arrays.shape
+    return {"arrays": g.reshape(*shape[:axis], pieces, *shape[axis:]).movedim(axis, 0)}
 
 
 @gradient("add", a="", b="")
@@ -184,11 +185,18 @@ def logsumexp(a: Arguments, wanted: set[str], g: Tensor) -> Found:
 
 @gradient("matmul_softmax", a="result b", b="result a", mask="result")
 def matmul_softmax(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    scaled = through_softmax(a.result, g, -1, a.scale).to(a.a.dtype)
+    scores, batch = through_softmax(a.result, g, -1, 1.0).to(a.a.dtype), g.shape[:-2]
+
+    def scaled_product(*factors: Tensor) -> Tensor:
+        """The scale goes on the sum before that is rounded: neither factor times it need fit in float16."""
+        left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in factors)
+        product = torch.baddbmm(left.new_zeros(()), left, right, beta=0, alpha=a.scale)
+        return product.view(*batch, *product.shape[1:])
+
     return only(
         wanted,
-        a=lambda: scaled @ a.b.mT,
-        b=lambda: a.a.mT @ scaled,
+        a=lambda: scaled_product(scores, a.b.mT),
+        b=lambda: scaled_product(a.a.mT, scores),
         mask=lambda: through_softmax(wide(a.result), wide(g), -1, 1.0),
     )
 
@@ -198,13 +206,15 @@ def merge_attention(a: Arguments, wanted: set[str], g: Tensor, g_lse: Tensor) ->
     def stacked(parts: Tensor | list[Tensor]) -> Tensor:
         return wide(parts) if isinstance(parts, Tensor) else torch.stack([wide(part) for part in parts])
 
+    # The base is 2 or e. A compiled graph can work out this line through both, but not a logarithm.
+    log_base = math.log(2) + (a.base - 2) * ((1 - math.log(2)) / (math.e - 2))
     lse = stacked(a.lse)
     filled = ~lse.isinf()
-    weights = ops.softmax(lse, 0, scale=math.log(a.base), mask=filled)
+    weights = ops.softmax(lse, 0, scale=log_base, mask=filled)
 
     def to_lse() -> Tensor:
         pull = (stacked(a.values).where(filled[..., None], 0) * wide(g)).sum(-1)
-        return weights * (math.log(a.base) * (pull - (weights * pull).sum(0)) + g_lse)
+        return weights * (log_base * (pull - (weights * pull).sum(0)) + g_lse)
 
     return only(wanted, values=lambda: weights[..., None] * wide(g), lse=to_lse)
 
@@ -244,12 +254,13 @@ def rms_norm(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     # In units of each row's peak no square leaves the range. The result does not depend on the unit.
     x, floor = wide(a.x), a.eps**0.5
     peak = torch.nn.functional.pad(x.detach().abs(), (0, 1), value=floor).amax(-1, keepdim=True)
-    inverse = ((x / peak).square().mean(-1, keepdim=True) + (floor / peak).square()).rsqrt()
-    unit = x / peak * inverse
+    x = x / peak
+    inverse = (x.square().mean(-1, keepdim=True) + (floor / peak).square()).rsqrt()
+    unit = x * inverse
 
     def to_x() -> Tensor:
         pull = wide(g) * wide(a.weight)
-        return inverse * (pull - unit * (pull * unit).mean(-1, keepdim=True)) / peak
+        return (pull - unit * (pull * unit).mean(-1, keepdim=True)) / (peak / inverse)
 
     return only(wanted, x=to_x, weight=lambda: ops.column_sum(wide(g) * unit))
 
