@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import eaves
 from cases import CASES, Draw
@@ -114,3 +115,14 @@ def test_inductor_keeps_each_offset(torch_place):
         return [x, flat], (x, tokens, halves[0], halves[1], torch_place.array([0], torch.int64))
 
     assert_as_eager(step, [lambda: call(2), lambda: call(5)], dynamic=True)
+
+
+def test_a_cache_that_is_cut_inside_is_not_copied():
+    def step(tokens, cache, slots):
+        eaves.append_kv(tokens, tokens, cache[1, 0], cache[1, 1], slots)
+
+    cache = torch.zeros(3, 2, 5, 4, 2, 6)
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    _, [code] = run_and_get_code(compiled, torch.ones(1, 2, 6), cache, torch.tensor([7]))
+    assert "empty_strided_cpu(" not in code
+    assert cache.sum() == cache[1, :, 1, 3].sum() == 24

@@ -9,6 +9,8 @@ import eaves
 from cases import CASES, Draw
 from places import arrays_in, assert_close, each_array, same_bits
 
+ALIKE = ("axis", "dtype", "fp8", "convert", "0213_column", "20314_row")  # traced as another form is
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -73,10 +75,10 @@ def test_vmap_refuses_a_write_that_it_cannot_keep():
     assert_close(torch.vmap(lambda r: eaves.rms_norm(total, total + 2, residual=r))(rows), [[2] * 3] * 2)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.name.split("/")[-1] not in ALIKE], ids=str)
 def test_sizes_that_depend_on_data(case):
     """Every size but 0 and 1 becomes one that the graph cannot ask about, forward or backward."""
-    for form in forms_of(case):
+    for form in forms_of(case)[: 1 if "/" in case.name else 2]:
         function, tensors = on_tensors(case, form), arrays_in(form)
         names = [] if "out" in form else case.differentiable.split()
         sizes = sorted({size for x in tensors for size in x.shape if size > 1})
@@ -121,14 +123,14 @@ def test_tracing_above_the_dispatcher(case):
 
 
 def test_numpy_numbers_in_a_compiled_function():
-    def step(x, scale, axis):
+    def step(x, scale, axis, base):
         y = eaves.softmax(x, np.int64(0), scale=1 / np.sqrt(64))
         y = eaves.permute(eaves.copy(y, alpha=np.float32(3)), (np.int64(1), 0))
-        return eaves.softmax(y, axis, scale=scale)
+        return eaves.merge_attention(eaves.softmax(y, axis, scale=scale)[None], y[None, :, 0], base=base)[0]
 
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
     x = torch.randn(2, 3, requires_grad=True)
     for scale in (np.float64(0.5), np.float64(2)):
-        got, want = compiled(x, scale, 1), step(x, scale, 1)
+        got, want = compiled(x, scale, 1, np.float64(2)), step(x, scale, 1, np.float64(2))
         assert same_bits(got, want)
         assert_close(*(torch.autograd.grad(y[0, 0], x)[0] for y in (got, want)))

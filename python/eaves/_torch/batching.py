@@ -1,9 +1,12 @@
 """Every operator under torch.vmap: one call for each member of the batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from eaves._torch.signatures import Signature
 
 
 def member(value: Any, axis: Any, index: int) -> Any:
@@ -17,18 +20,21 @@ def member(value: Any, axis: Any, index: int) -> Any:
     return stack[index]
 
 
-def each_member(operator: Any, info: Any, axes: tuple[Any, ...], *flat: Any) -> tuple[Any, Any]:
-    """The batched results, and the axis of the batch in each."""
-    for field, value, axis in zip(operator._schema.arguments, flat, axes, strict=True):
-        if field.is_write and value is not None and axis is None:
+def require_batched(signature: Signature, targets: Sequence[Any], axes: Sequence[Any]) -> None:
+    for name, target, axis in zip(signature.targets, targets, axes, strict=True):
+        if target is not None and axis is None:
             raise ValueError(
-                f"{operator._opname}: {field.name} must be batched, since every member of a vmap writes "
-                "to it, got a tensor that is not"
+                f"{signature.name}: {name} must be batched, since every member of a vmap writes to it, "
+                "got a tensor that is not"
             )
-    results = [operator(*member(flat, list(axes), index)) for index in range(max(info.batch_size, 1))]
+
+
+def each_member(operator: Any, count: int, axes: Sequence[Any], flat: Sequence[Any]) -> tuple[Any, Any]:
+    """The batched results, and the axis of the batch in each."""
+    results = [operator(*member(flat, list(axes), index)) for index in range(max(count, 1))]
 
     def stacked(parts: Any) -> Tensor | None:
-        return None if parts[0] is None else torch.stack(parts)[: info.batch_size]
+        return None if parts[0] is None else torch.stack(parts)[:count]
 
     if isinstance(results[0], tuple):
         batched = tuple(stacked(parts) for parts in zip(*results, strict=True))

@@ -69,12 +69,13 @@ class Signature:
         self.read = tuple(parameter for parameter in operation.parameters if not parameter.written)
         self.written = tuple(parameter.name for parameter in operation.parameters if parameter.written)
         self.outs = tuple(
-            f"out{i}" if self.count > 1 else "out" for i in range(self.count * operation.takes_out)
+            f"out[{i}]" if self.count > 1 else "out" for i in range(self.count * operation.takes_out)
         )
         self.targets = self.written + self.outs
 
     def refusal(self, argument: str, expected: str, got: Any) -> TypeError:
-        return TypeError(f"{self.name}: {argument} must be {expected}, got {type(got).__name__}")
+        shown = repr(got) if isinstance(got, str) else type(got).__name__
+        return TypeError(f"{self.name}: {argument} must be {expected}, got {shown}")
 
     def checked(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         """The arguments by name, with `out` split into `outs`."""
@@ -87,7 +88,7 @@ class Signature:
                 value = list(value) if isinstance(value, Collection) else [value]
             if kind == "ints" and not isinstance(value, Tensor):
                 value = [plain(item) for item in value]
-            elif kind != "array":
+            elif kind != "array" and value is not None and type(value) not in (float, int, bool):
                 value = plain(value)
             types, expected, _ = KINDS[kind]
             if not (parameter.optional and value is None) and not isinstance(value, types or parameter.type):
@@ -96,14 +97,8 @@ class Signature:
                 raise self.refusal(name, "only PyTorch tensors", value)
             named[name] = value
         if self.outs:
-            out = arguments[-1]
-            parts = (
-                [None] * self.count
-                if out is None
-                else out
-                if self.count > 1 and isinstance(out, tuple)
-                else [out]
-            )
+            out = (None,) * self.count if arguments[-1] is None and self.count > 1 else arguments[-1]
+            parts = out if self.count > 1 and isinstance(out, tuple) else [out]
             if len(parts) != self.count or not all(part is None or isinstance(part, Tensor) for part in parts):
                 expected = f"a tuple of {self.count} tensors" if self.count > 1 else "a PyTorch tensor"
                 raise self.refusal("out", expected, out)
@@ -137,8 +132,14 @@ class Signature:
     def schema(self, writing: bool) -> str:
         fields = [KINDS[p.kind][2].format(name=p.name, optional="?" * p.optional) for p in self.read]
         if writing:
-            fields += [f"Tensor({name}!)? {name}" for name in self.targets] + ["SymInt[] places"]
+            names = [name.replace("[", "").replace("]", "") for name in self.targets]
+            fields += [f"Tensor({name}!)? {name}" for name in names] + ["SymInt[] places"]
         return f"({', '.join(fields)}) -> ({', '.join(['Tensor'] * (0 if writing else self.count))})"
+
+    def split(self, flat: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        """A writing operator's arguments as those that are read, the targets, and the places."""
+        first = -len(self.targets) - 1
+        return flat[:first], flat[first:-1], flat[-1]
 
     def flatten(self, named: dict[str, Any], writing: bool) -> list[Any]:
         flat: list[Any] = []
