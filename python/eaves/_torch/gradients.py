@@ -99,7 +99,8 @@ def copy(a: Arguments, wanted: set[str], g: Tensor) -> Found:
         g = g.to(compute) * (4 * doubled.sigmoid() * (-doubled).sigmoid())
 
     def reaching(shape: torch.Size, terms: Tensor) -> Tensor:
-        return summed_to(shape, terms[(None,) * (len(shape) - g.ndim)])  # one element may have any rank
+        ones = [1] * (len(shape) - g.ndim)  # one element may have any rank
+        return summed_to(shape, terms.expand([*ones, *terms.shape]))
 
     return only(
         wanted,
