@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 EMULATOR = ROOT / "tests/emulator"
-CPU_KERNELS = "kernels_avx512.cpp"  # one of the generated units that include them all
+CPU_KERNELS = "_avx512.cpp"  # the generated units of one instruction set include them all
 CUDA_FLAGS = ["-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
 
 
@@ -28,7 +28,7 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
         ours = (
             file.is_relative_to(ROOT) and not file.is_relative_to(build) and "site-packages" not in file.parts
         )
-        if not ours and file.name != CPU_KERNELS:
+        if not ours and not file.name.endswith(CPU_KERNELS):
             continue
         if " -x cu " in entry["command"]:
             as_cuda[file] = CUDA_FLAGS + flags

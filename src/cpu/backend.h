@@ -7,7 +7,6 @@
 namespace eaves::cpu {
 
 std::string_view instruction_set();
-int thread_count();
 
 #define EAVES_DECLARE(Problem) void run(const Problem& problem);
 EAVES_PROBLEMS(EAVES_DECLARE)

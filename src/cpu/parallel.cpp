@@ -7,7 +7,6 @@
 #include <atomic>
 #include <exception>
 
-#include "cpu/backend.h"
 #include "cpu/float_mode.h"
 #include "cpu/fork.h"
 

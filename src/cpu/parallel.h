@@ -8,6 +8,8 @@ namespace eaves::cpu {
 /// this much traffic from L2.
 inline constexpr std::int64_t kParallelBytes = std::int64_t{384} << 10;
 
+int thread_count();
+
 using RangeFunction = void (*)(const void* body, std::int64_t begin, std::int64_t end);
 
 void run_on_threads(std::int64_t count, double bytes, RangeFunction function, const void* body);

@@ -1,6 +1,7 @@
 #include "eaves/system.h"
 
 #include "cpu/backend.h"
+#include "cpu/parallel.h"
 #include "cuda/backend.h"
 
 namespace eaves {

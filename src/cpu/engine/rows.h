@@ -8,7 +8,6 @@
 // Rows that fit one tile are read once, and longer ones twice. For rows of unit stride, the tiles and the order
 // of every sum follow from the row's length alone, which makes a kernel batch invariant.
 
-#include "cpu/backend.h"
 #include "cpu/engine/pairwise.h"
 #include "cpu/engine/tile.h"
 #include "cpu/parallel.h"

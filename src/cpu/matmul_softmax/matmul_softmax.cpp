@@ -1,7 +1,6 @@
 // A block of rows of a @ b is formed in the compute type, in the output itself if that can hold it, and
 // goes through softmax at once.
 
-#include "cpu/backend.h"
 #include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
 #include "cpu/matmul_softmax/pairs.h"

@@ -6,7 +6,6 @@
 
 #include <hwy/cache_control.h>
 
-#include "cpu/backend.h"
 #include "cpu/engine/grid.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/transpose.h"

@@ -1,6 +1,7 @@
 // decode_attention: how the tokens are split, and the plain kernel for what the tensor cores do not take.
 
 #include "cuda/attention/decode.cuh"
+#include "cuda/backend.h"
 #include "problem/softmax.h"
 
 namespace eaves::cuda {

@@ -11,6 +11,7 @@
 #include <new>
 #include <string>
 
+#include "cuda/backend.h"
 #include "cuda/runtime/runtime.h"
 #include "eaves/error.h"
 

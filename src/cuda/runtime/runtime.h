@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "cuda/backend.h"
 #include "cuda/plan/device_info.h"
+#include "cuda/runtime/queue.h"
 
 namespace eaves::cuda {
 
