@@ -1,7 +1,6 @@
 // From the tiles' partials to each row's peak and inverse: batched, and grouped.
 
 #include "cuda/engine/reduce/reduce.cuh"
-#include "cuda/softmax/finalize.h"
 #include "problem/softmax.h"
 
 namespace eaves::cuda {
@@ -60,7 +59,6 @@ struct FinalizeArgs {
   Input total;
   Output out_peak;
   Output out_inverse;
-  FinalForm form;
   Teams teams;
   int64_t tiles;
   int64_t peak_stride;
@@ -82,8 +80,7 @@ __global__ void __launch_bounds__(kMaxThreads) finalize_rows(const __grid_consta
                                        row < args.row_count ? args.tiles : 0, args.teams, shared);
   if (row >= args.row_count || args.teams.member() != 0) return;
   store_as(args.out_peak, at[Problem::kOutPeak], joined.peak);
-  store_as(args.out_inverse, at[Problem::kOutInverse],
-           args.form == FinalForm::total ? joined.total : joined.inverse());
+  store_as(args.out_inverse, at[Problem::kOutInverse], joined.inverse());
 }
 
 struct GroupedArgs : SoftmaxGroupedProblem {
@@ -183,7 +180,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 4 : 2)
 
 }  // namespace
 
-void finalize(const SoftmaxFinalizeProblem& problem, FinalForm form, const Queue& queue) {
+void run(const SoftmaxFinalizeProblem& problem, const Queue& queue) {
   const DeviceInfo& device = queue.info();
   const int64_t rows = problem.rows.count();
   const int64_t to_fill = int64_t{kMaxThreads} * device.multiprocessors / rows;
@@ -197,13 +194,9 @@ void finalize(const SoftmaxFinalizeProblem& problem, FinalForm form, const Queue
   const int threads = std::max(team * abreast, std::min(device.max_threads, int{kThreads}));
   launch(problem.peak.type == DType::f64 ? finalize_rows<double> : finalize_rows<float>,
          {ceil_div<int64_t>(rows, threads / team), threads}, queue,
-         {problem.peak, problem.total, problem.out_peak, problem.out_inverse, form,
+         {problem.peak, problem.total, problem.out_peak, problem.out_inverse,
           Teams::of(threads, team, along_tiles), problem.tiles, problem.peak_tile_stride,
           problem.total_tile_stride, rows, Indexer(problem.rows)});
-}
-
-void run(const SoftmaxFinalizeProblem& problem, const Queue& queue) {
-  finalize(problem, FinalForm::inverse, queue);
 }
 
 void run(const SoftmaxGroupedProblem& problem, const Queue& queue) {

@@ -1,54 +1,78 @@
 #pragma once
 
-// From single elements, or packs that need no masking within, to the scores that a thread holds.
+// From x to scores, which every form of softmax begins with.
 
-#include "cuda/softmax/softmax.cuh"
+#include "cuda/engine/rows/rows.cuh"
+#include "problem/softmax.h"
 
 namespace eaves::cuda {
 
-/// A thread's columns are member, member + step, and so on.
-struct Comb {
-  int member;
-  int step;
+/// The arrays of a RowJob. A result for each row takes kOut's place, and a second one kTotal.
+enum ScoreArray : std::uint8_t { kX, kMask, kOut, kLengths, kCausalRow, kTotal };
 
-  /// How many of them lie below `count`; step is a power of two.
-  [[nodiscard]] EAVES_DEVICE int below(int count) const {
-    return (count - member + step - 1) >> __popc(step - 1);
+template <class C>
+struct ScoresOp : RowOp<C> {
+  using State = SoftmaxState<C>;
+  static constexpr unsigned kRead = 1 << kX | 1 << kMask;
+
+  C scale;
+  Input lengths;
+  /// Without `causal`, more than any row's length.
+  int64_t causal_offset;
+
+  explicit ScoresOp(const Scoring& scoring)
+      : scale(static_cast<C>(scoring.scale)),
+        lengths(scoring.lengths),
+        causal_offset(scoring.causal ? scoring.causal_offset : std::numeric_limits<int64_t>::max()) {}
+
+  [[nodiscard]] EAVES_DEVICE int64_t visible(const RowPlace& place) const {
+    const int64_t causal = place.offset(kCausalRow) + causal_offset;
+    return lengths.data != nullptr ? std::min(causal, load_index(lengths, place.offset(kLengths))) : causal;
+  }
+
+  /// Hidden scores are -inf, whatever x holds there.
+  template <class Chunk>
+  [[nodiscard]] EAVES_DEVICE Chunk::Values read(const Chunk& chunk) const {
+    auto scores = chunk.read(kX);
+    if (scale != 1) chunk.each([&](int k) { scores[k] *= scale; });
+    if (chunk.has(kMask)) {
+      chunk.template visit<true>(kMask, [&]<class M>(int k, M mask) {
+        if constexpr (std::is_same_v<M, bool>) {
+          scores[k] = mask ? scores[k] : -kInfinity<C>;
+        } else {
+          scores[k] = mask == -kInfinity<C> ? mask : scores[k] + mask;
+        }
+      });
+    }
+    chunk.hide(scores, -kInfinity<C>);
+    return scores;
+  }
+
+  template <class Chunk, class Row>
+  static EAVES_DEVICE void measure(const Chunk& chunk, const Chunk::Values& scores, const Row& /*row*/,
+                                   int /*round*/, State& state) {
+    C peak = state.partial.peak;
+    chunk.each([&](int k) { peak = max_or_nan(peak, scores[k]); });
+    const C shift = shift_for(peak);
+    C total = 0;
+    chunk.each(
+        [&](int k) { total = k == 0 ? fast_exp(scores[k] - shift) : total + fast_exp(scores[k] - shift); });
+    state.partial = {peak, std::fma(state.partial.total, fast_exp(state.partial.peak - shift), total)};
   }
 };
 
-/// Reads `used` columns in packs of N, `jump` elements apart. Those from `seen` on are hidden.
-template <int N, class C, std::size_t K, class T, class Stride>
-EAVES_DEVICE void read_scores(const SoftmaxTask& args, const T* x, Stride jump, int seen, int used,
-                              std::array<C, K>& scores) {
-  constexpr int kChunk = ceil_div(4, N);
-  Pack<T, N> raw[K / N];
-  for_used<K / N, kChunk>(used / N, [&](int p) {
-    raw[p] = p * N < seen ? load<T, N>(x) : Pack<T, N>{};
-    x += jump;
-  });
-  const auto scale = static_cast<C>(args.scoring.scale);
-  for_used<K / N, kChunk>(used / N, [&](int p) {
-    const auto values = widen<C>(raw[p]);
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-      scores[p * N + i] = p * N < seen ? rounded_product(values[i], scale) : -kInfinity<C>;
-  });
+/// The job of a SoftmaxProblem, apart from its result.
+inline RowJob scores_job(const SoftmaxProblem& problem) {
+  RowJob job;
+  job.columns = problem.columns;
+  job.operands[kX] = {problem.x.data, problem.x.type, problem.x_column_stride};
+  job.operands[kMask] = {problem.scoring.mask.data, problem.scoring.mask.type,
+                         problem.scoring.mask_column_stride};
+  job.ragged = problem.scoring.causal || problem.scoring.lengths.data != nullptr;
+  job.set_rows(problem.rows, {kOut, kX, kMask, kLengths, kCausalRow});
+  return job;
 }
 
-template <class T, class C, int K>
-EAVES_DEVICE void apply_mask(const auto& args, const Slice& slice, const Comb& comb, int seen,
-                             Values<C, K>& scores) {
-  if (args.scoring.mask.data == nullptr) return;
-  switch_mask<T, C>(args.scoring.mask.type, [&]<class M>(std::type_identity<M>) {
-    const int64_t stride = args.scoring.mask_column_stride;
-    const M* mask = static_cast<const M*>(args.scoring.mask.data) +
-                    slice.offset(args, SoftmaxTask::kMask, stride) + comb.member * stride;
-    for_used<K>(seen, [&](int k) {
-      scores[k] = masked(scores[k], k < seen ? load<M, 1>(mask) : Pack<M, 1>{}, 0);
-      mask += comb.step * stride;
-    });
-  });
-}
+void run_logsumexp(const SoftmaxProblem& problem, const Queue& queue);
 
 }  // namespace eaves::cuda

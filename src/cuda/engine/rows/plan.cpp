@@ -1,48 +1,167 @@
 #include "cuda/engine/rows/plan.h"
 
+#include <ostream>
+
+#include "cuda/engine/rows/knob.h"
+#include "cuda/engine/rows/staging.h"
+
 namespace eaves::cuda {
 namespace {
 
-/// A block of rows that each take a warp or less.
-constexpr int kSharedBlockThreads = 128;  // H100
-/// The largest block that a row gets before it is spread over a cluster.
-constexpr int kPreferredThreads = 512;  // H100
-/// Larger clusters are hard to place on a busy GPU.
-constexpr int kBusyCluster = 8;  // H100
+#define kBlockThreads knob("K_THREADS", 128)
+#define kSliceBytes knob("K_SLICE", 75000)
+#define kBusyCluster knob("K_CLUSTER", 8)
+#define kRowWarps knob("K_ROWWARPS", 16)
+#define kBytesPerWarp knob("K_WARP", 8500)
+#define kWidestRun knob("K_WIDEST", 128)
+#define kBusyWarps knob("K_BUSY", 32)
+/// Rows along an outer axis come many to a tile, so each needs few lanes.
+constexpr int kOuterLanes = 8;
+/// The most threads of any block.
+constexpr int kMostThreads = 1024;
+
+class Planner {
+ public:
+  Planner(const RowJob& job, const RowTraits& traits, const DeviceInfo& device)
+      : job_(job), traits_(traits), device_(device), rows_(job.rows.count()) {
+    for (int array = kMaxRowOperands - 1; array >= 0; --array) {
+      if (runs_along_rows(job, array)) across_width_ = size_of(job.operands[array].type);
+    }
+    const bool outer = runs_along_rows(job, 0) && job.rows.inner_size() >= kWarp / kOuterLanes;
+    plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits.compute_width,
+                           outer ? kOuterLanes : kWarp);
+  }
+
+  RowPlan plan() {
+    const int64_t segments = plan_.tree.segments;
+    const bool holds = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
+                       (try_holding(2 * kSectorBytes, scaled(kSliceBytes), kBusyCluster) ||
+                        try_holding(kSectorBytes, scaled(device_.max_shared_bytes), device_.max_cluster));
+    if (!holds) cut_into_slices();
+    assign_threads();
+    form_crews(job_, plan_);
+    plan_.grid.blocks =
+        rows_ / plan_.band_rows * ceil_div<int64_t>(plan_.band_rows, plan_.tile_rows) * plan_.slices;
+    plan_.grid.cluster = plan_.driver == RowDriver::cluster ? static_cast<int>(plan_.slices) : 1;
+    return plan_;
+  }
+
+ private:
+  /// Tests lower max_threads, so that short rows reach every driver.
+  [[nodiscard]] int scaled(int bytes) const { return bytes / (kMostThreads / device_.max_threads); }
+
+  /// The rows that a tile needs for an operand that runs along them to be moved in runs of so many bytes.
+  [[nodiscard]] int rows_for_runs_of(int bytes) const {
+    return across_width_ == 0 ? 1 : power_of_two(job_.rows.inner_size(), 1, bytes / across_width_);
+  }
+
+  /// Adopts a tile, and returns the shared memory that it needs.
+  int64_t shape(int rows, int64_t slices, bool split) {
+    plan_.tile_rows = rows;
+    plan_.slices = slices;
+    plan_.slice_segments = static_cast<int>(ceil_div(plan_.tree.segments, slices));
+    const bool shared = plan_.row_teams != 1 || plan_.tree.segments > plan_.tree.lanes;
+    plan_.driver = slices > 1                          ? split ? RowDriver::split : RowDriver::cluster
+                   : plan_.tree.segments > 1 && shared ? RowDriver::block
+                   : job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float)
+                       ? RowDriver::thread
+                       : RowDriver::warp;
+    const int64_t bytes = lay_out_tile(job_, traits_, plan_);
+    plan_.grid.shared_bytes = static_cast<int>(bytes);
+    return bytes;
+  }
+
+  /// Takes the widest tile, and then the smallest cluster, whose slices fit.
+  bool try_holding(int least_run, int most_bytes, int most_blocks) {
+    for (int rows = rows_for_runs_of(kWidestRun); rows >= rows_for_runs_of(least_run); rows /= 2) {
+      for (int blocks = 1; blocks <= std::min(most_blocks, device_.max_cluster); blocks *= 2) {
+        if (shape(rows, blocks, false) > most_bytes) continue;
+        // With few rows, more blocks shorten the wait for each.
+        const auto is_sparse = [&] {
+          const int64_t grid = ceil_div<int64_t>(rows_, rows) * blocks;
+          return grid < 4 * device_.multiprocessors &&
+                 plan_.slice_segments > (grid < device_.multiprocessors ? kRowWarps / 2 : kRowWarps);
+        };
+        while (blocks < device_.max_cluster && is_sparse()) shape(rows, blocks *= 2, false);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void cut_into_slices() {
+    const int64_t segments = plan_.tree.segments;
+    int rows = rows_for_runs_of(kWidestRun);
+    while (shape(rows, segments, true) > kSliceBytes && rows > 1) rows /= 2;
+    const int64_t longest =
+        std::max(1, scaled(kBlockThreads / kWarp * kBytesPerWarp) / plan_.grid.shared_bytes);
+    if (segments > 1 && longest > 1) shape(rows, ceil_div(segments, longest), true);
+  }
+
+  /// How many runs each thread should take. More spread the cost of setting up, and fewer keep more warps
+  /// resident.
+  [[nodiscard]] int runs_per_thread() const {
+    int widths = 0;
+    for (const Staging& operand : plan_.operands) {
+      const bool replaces_first = &operand != plan_.operands && operand.offset == plan_.operands[0].offset;
+      if (operand.pitch != 0 && !replaces_first) widths += operand.width;
+    }
+    const RowTree& tree = plan_.tree;
+    const int64_t run = ceil_div(job_.columns, tree.segments * tree.lanes);
+    const int64_t busy_threads = int64_t{kBusyWarps} * kWarp * device_.multiprocessors;
+    return static_cast<int>(std::max<int64_t>(1, std::min(kBytesPerWarp / (kWarp * run * std::max(1, widths)),
+                                                          rows_ * tree.segments * tree.lanes / busy_threads)));
+  }
+
+  void assign_threads() {
+    const int lanes = plan_.tree.lanes;
+    const int segments = plan_.slice_segments;
+    const int runs = runs_per_thread();
+    const int most_threads = std::min(device_.max_threads, most_row_threads(traits_.compute_width));
+    // A skewed tile is computed in whole groups of four rows, so that each turn lies a fixed distance on.
+    const int group = across_width_ != 0 ? kQuad : 1;
+    const int most_teams = lanes < kWarp ? 1 : std::max(1, most_threads / kWarp / group);
+    plan_.row_teams = ceil_div(segments, ceil_div(segments, std::min(most_teams, ceil_div(segments, runs))));
+    const int row_threads = plan_.row_teams * lanes;
+    const int turns = std::max(1, runs / ceil_div(segments, plan_.row_teams));
+    const int least = (plan_.slices > 1 ? kWarp : kBlockThreads) / row_threads;
+    const int wanted =
+        power_of_two(ceil_div(plan_.tile_rows, turns), 1, std::max(1, most_threads / 2 / row_threads));
+    plan_.rows_at_once = round_up(std::max(least, wanted), group);
+    plan_.grid.threads = plan_.rows_at_once * row_threads;
+    if (plan_.slices > 1) return;
+
+    int rows = std::max(plan_.tile_rows, plan_.rows_at_once * turns);
+    const int fitting = plan_.tile_rows;
+    while (shape(rows, 1, false) > kSliceBytes && rows > fitting) rows = std::max(fitting, rows / 2);
+  }
+
+  const RowJob& job_;
+  const RowTraits& traits_;
+  const DeviceInfo& device_;
+  int64_t rows_;
+  /// The element width of the first operand that runs along the rows; 0 if none does.
+  int across_width_ = 0;
+  RowPlan plan_{};
+};
 
 }  // namespace
 
-Grid RowPlan::grid(int64_t rows, int rows_per_group) const {
-  if (threads > kWarp || cluster > 1) return {rows * cluster, threads, kExchangeBytes, cluster};
-  return {ceil_div<int64_t>(rows, kSharedBlockThreads / threads * rows_per_group), kSharedBlockThreads};
+RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& device) {
+  return Planner(job, traits, device).plan();
 }
 
-std::optional<RowPlan> plan_rows(const RowShape& shape, const DeviceInfo& device) {
-  const auto slice_for = [&](int cluster) {
-    return round_up<int64_t>(ceil_div<int64_t>(shape.columns, cluster), shape.lanes);
-  };
-  const auto threads_for = [&](int cluster) {
-    return ceil_div<int64_t>(shape.packs(cluster == 1 ? shape.columns : slice_for(cluster)),
-                             shape.packs_per_thread);
-  };
-  if (threads_for(1) <= kWarp)
-    return RowPlan{power_of_two(threads_for(1), 1, kWarp), 1, static_cast<int>(slice_for(1))};
-  if (threads_for(device.max_cluster) > device.max_threads) return std::nullopt;
-
-  const int preferred = std::min<int>(kPreferredThreads, device.max_threads);
-  const auto is_enough = [&](int cluster) {
-    const int64_t threads = threads_for(cluster);
-    if (threads > device.max_threads) return false;
-    if (shape.rows * cluster < 4 * device.multiprocessors && threads > preferred) return false;
-    if (shape.rows * cluster < device.multiprocessors) return threads <= preferred / 2;
-    // One block that fills a multiprocessor beats two that must meet.
-    return threads <= preferred || cluster >= kBusyCluster || (cluster == 1 && threads > 3 * preferred / 2);
-  };
-  int cluster = 1;
-  while (cluster < device.max_cluster && !is_enough(cluster)) cluster *= 2;
-  const auto threads =
-      static_cast<int>(round_up<int64_t>(std::max<int64_t>(threads_for(cluster), kWarp + 1), kWarp));
-  return RowPlan{threads, cluster, static_cast<int>(slice_for(cluster))};
+std::ostream& operator<<(std::ostream& stream, const RowPlan& plan) {
+  constexpr const char* kDrivers[] = {"thread", "warp", "block", "cluster", "split"};
+  constexpr const char* kMovers[] = {"absent", "spans", "transpose", "strided"};
+  stream << kDrivers[static_cast<int>(plan.driver)] << ": " << plan.tree.segments << " segments of "
+         << plan.tree.lanes << " lanes by " << plan.tree.run << ", tiles of " << plan.tile_rows << " rows in "
+         << plan.slices << " slices, " << plan.grid.blocks << " blocks of " << plan.grid.threads
+         << " threads and " << plan.grid.shared_bytes << " bytes; movers:";
+  for (const Staging& operand : plan.operands) {
+    if (operand.mover != Mover::absent) stream << ' ' << kMovers[static_cast<int>(operand.mover)];
+  }
+  return stream;
 }
 
 }  // namespace eaves::cuda

@@ -1,44 +1,95 @@
 #pragma once
 
-#include <optional>
+// A block brings a tile of rows into shared memory, computes there, and writes the tile out. So the layout
+// of an array decides only how its tile is moved, and the number of rows only who computes what.
 
+#include <iosfwd>
+
+#include "cuda/engine/rows/job.h"
+#include "cuda/engine/rows/tree.h"
 #include "cuda/plan/device_info.h"
-#include "cuda/plan/integers.h"
 
 namespace eaves::cuda {
 
-/// The threads that hold one row in their registers: a power of two of a warp's lanes, a block of any
-/// number of warps, or a cluster of such blocks, each with one slice of the row.
+/// Shared memory begins with where the tile lies.
+inline constexpr int kTileHeaderBytes = 256;
+
+enum class RowDriver : int {
+  thread,   // a thread holds a short row in a few registers
+  warp,     // a team of a warp's lanes holds a row
+  block,    // several teams share a row
+  cluster,  // several blocks share a row, and exchange their segments' states
+  split,    // the blocks of a row do not meet, so it is read again for each pass
+};
+
+enum class Mover : int {
+  absent,
+  spans,      // rows of unit stride are copied in aligned packs, at their own misalignment
+  transpose,  // neighbouring rows are neighbours in memory: 4 by 4 elements turn in registers
+  strided,    // an element at a time
+};
+
+/// One operand's place in shared memory, and how it gets there. Strides and sizes are in bytes.
+struct Staging {
+  Mover mover;
+  DType type;
+  /// The tile is one span in memory; with `flat`, in shared memory too.
+  bool contiguous;
+  bool flat;
+  /// Every span is whole packs at an aligned address.
+  bool whole_packs;
+  /// Every quad of the tree is aligned in shared memory.
+  bool aligned_quads;
+  /// Within a tile, rows are `row_stride` apart.
+  bool linear;
+  /// Neighbouring threads move neighbouring rows, where otherwise they move neighbouring columns.
+  bool along_rows;
+  /// Spans are short and alike, so a thread keeps to its columns and goes down the rows.
+  bool downwards;
+  int width;
+  /// Row r starts at offset + r * pitch + r / 4 * skew, plus the misalignment of a first span.
+  /// The pitch is 0 for a row that is broadcast.
+  int offset;
+  int pitch;
+  int skew;
+  /// Between the rows that one thread takes in turn.
+  int turn_bytes;
+  /// So many crews of threads move a row each. The shift parts a thread's crew from its place in it.
+  int crews;
+  int crew_size;
+  int crew_shift;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
 struct RowPlan {
-  /// Within one block.
-  int threads;
-  int cluster;
-  /// The elements in a block's slice: a whole number of packs.
-  int slice;
-
-  /// Two warps' worth of slots for the widest value that a row's threads exchange.
-  static constexpr int kExchangeBytes = 2 * kWarp * 16;
-
-  [[nodiscard]] constexpr int lanes() const { return std::min(threads, int{kWarp}); }
-  /// `rows` counts slices where rows are cut up without a cluster.
-  [[nodiscard]] Grid grid(int64_t rows, int rows_per_group = 1) const;
+  RowDriver driver;
+  RowTree tree;
+  /// Tiles do not cross from one band of rows into the next.
+  int64_t band_rows;
+  /// Neighbouring blocks take neighbouring bands, where those are nearer in memory than the next tile.
+  bool bands_adjacent;
+  int tile_rows;
+  /// The blocks that share a row, and the segments that each takes.
+  int64_t slices;
+  int slice_segments;
+  /// The teams that share a row of a tile, and the rows that a block computes side by side.
+  int row_teams;
+  int rows_at_once;
+  /// Where the segments' states are exchanged in shared memory.
+  int states_offset;
+  Staging operands[kMaxRowOperands];
+  Grid grid;
 };
 
-struct RowShape {
-  int64_t rows;
-  int64_t columns;
-  /// The elements in a pack, and the packs that a thread can hold.
-  int lanes;
-  int packs_per_thread;
-  /// Rows that start within a pack touch one pack more.
-  bool aligned;
+/// In f64 a thread needs twice the registers.
+constexpr int most_row_threads(int compute_width) { return 4096 / compute_width; }
 
-  [[nodiscard]] int64_t packs(int64_t elements) const {
-    return ceil_div<int64_t>(elements + (aligned ? 0 : lanes - 1), lanes);
-  }
-};
+/// The most states that one team joins. A longer row's are joined in several levels.
+constexpr int joined_at_once(const DeviceInfo& device) { return 2 * device.max_threads; }
 
-/// Nothing if a row does not fit the registers of `device.max_cluster` blocks.
-std::optional<RowPlan> plan_rows(const RowShape& shape, const DeviceInfo& device);
+RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& device);
+
+std::ostream& operator<<(std::ostream& stream, const RowPlan& plan);
 
 }  // namespace eaves::cuda

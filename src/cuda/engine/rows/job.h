@@ -1,0 +1,50 @@
+#pragma once
+
+// What an operation tells the row engine of its arrays.
+
+#include "core/axes.h"
+
+namespace eaves::cuda {
+
+/// Operands have an element for each column. The arrays after them, such as lengths, have one for each row.
+inline constexpr int kMaxRowOperands = 5;
+inline constexpr int kRowArrays = 6;
+
+struct RowJob {
+  struct Operand {
+    /// Null where absent.
+    const void* data = nullptr;
+    DType type = DType::f32;
+    int64_t column_stride = 0;
+  };
+
+  int64_t columns = 0;
+  /// The first is read, and the layout of its rows decides the plan.
+  Operand operands[kMaxRowOperands];
+  /// Whether the operation's visible() may hide the end of a row, which is then not read.
+  bool ragged = false;
+  Axes<kRowArrays> rows;
+
+  /// Takes a Problem's row axes. Its array i becomes array places[i], and the others get strides of zero.
+  template <int Arrays>
+  void set_rows(const Axes<Arrays>& axes, const int (&places)[Arrays]) {
+    rows.rank = 0;
+    for (int axis = 0; axis < axes.rank; ++axis) {
+      PerArray<kRowArrays> strides{};
+      for (int array = 0; array < Arrays; ++array) strides[places[array]] = axes.stride[array][axis];
+      push_axis(rows, axes.size[axis], strides);
+    }
+  }
+};
+
+/// What the plan needs to know of an operation's arithmetic.
+struct RowTraits {
+  int compute_width;
+  int reductions;
+  int state_bytes;
+  /// A bit for each operand.
+  unsigned read;
+  unsigned written;
+};
+
+}  // namespace eaves::cuda

@@ -1,0 +1,181 @@
+#pragma once
+
+// Which rows and columns a block takes, and where they lie in memory and in shared memory.
+
+#include "cuda/device/index.cuh"
+#include "cuda/device/lookahead.cuh"
+#include "cuda/engine/rows/knob.h"
+#include "cuda/engine/rows/plan.h"
+
+namespace eaves::cuda {
+
+/// On an H200, prefetching spans of 512 bytes took f32 softmax_partials from 92% of a copy to 59%.
+inline constexpr int kLeastPrefetch = 2048;
+
+/// A plan with its arrays, as a kernel takes it.
+struct RowLaunch : RowPlan {
+  int64_t columns;
+  int slice_columns;
+  int ragged;
+  /// A bit for each operand that is moved as spans, that is moved otherwise, and that is worth prefetching.
+  unsigned spans = 0;
+  unsigned strided = 0;
+  unsigned prefetched = 0;
+  int lanes_log2;
+  /// The tree: the columns of a segment, between two lanes' first, and between a lane's quads.
+  int segment_columns;
+  int lane_step;
+  int quad_step;
+  int quad_step_log2;
+  /// The tree's segments, as many as can be joined on the chip.
+  int segments;
+  /// A bit for the DType that every float operand has, if there is one; and whether all quads are aligned.
+  unsigned common_type;
+  int all_aligned = 1;
+  SmallDivisor slice_count;
+  /// The bands, or the tiles of a band: whichever neighbouring blocks step through.
+  SmallDivisor adjacent_count;
+  SmallDivisor teams_of_a_row;
+  /// How many blocks later the one comes whose tile is prefetched to L2.
+  int64_t blocks_ahead;
+  std::byte* data[kMaxRowOperands];
+  Extent extents[kMaxRowOperands];
+  Indexer<kRowArrays, kMaxRank> rows;
+
+  RowLaunch(const RowJob& job, const RowPlan& plan, unsigned read)
+      : RowPlan(plan),
+        columns(job.columns),
+        slice_columns(slice_segments * tree.segment()),
+        ragged(job.ragged),
+        lanes_log2(log2_of(tree.lanes)),
+        segment_columns(tree.segment()),
+        lane_step(tree.lane_step()),
+        quad_step(tree.quad_step()),
+        quad_step_log2(log2_of(quad_step)),
+        segments(static_cast<int>(std::min<int64_t>(tree.segments, std::numeric_limits<int>::max()))),
+        common_type(1U << static_cast<int>(operands[0].type)),
+        slice_count(slices),
+        adjacent_count(bands_adjacent ? job.rows.count() / band_rows : ceil_div<int64_t>(band_rows, tile_rows)),
+        teams_of_a_row(row_teams),
+        rows(job.rows) {
+    int64_t tile_bytes = 0;
+    for (int array = 0; array < kMaxRowOperands; ++array) {
+      data[array] = static_cast<std::byte*>(const_cast<void*>(job.operands[array].data));
+      extents[array] = extent_of(data[array], operands[array].width, job.rows, array, columns);
+      const Staging& staging = operands[array];
+      if (staging.mover == Mover::absent) continue;
+      if (staging.type != operands[0].type && staging.type != DType::boolean) common_type = 0;
+      if (!staging.aligned_quads) all_aligned = 0;
+      (staging.mover == Mover::spans ? spans : strided) |= 1U << array;
+      if ((read >> array & 1) == 0 || staging.mover != Mover::spans || staging.pitch == 0) continue;
+      tile_bytes += int64_t{tile_rows} * staging.pitch;
+      if (!ragged && (staging.contiguous || staging.pitch >= kLeastPrefetch)) prefetched |= 1U << array;
+    }
+    blocks_ahead = ceil_div<int64_t>(int64_t{knob("K_AHEAD", 3072)} << 10, std::max<int64_t>(1, tile_bytes));
+    if (blocks_ahead == 0 || blocks_ahead >= grid.blocks) prefetched = 0;
+  }
+
+  [[nodiscard]] EAVES_DEVICE bool all_of(DType type) const {
+    return (common_type >> static_cast<int>(type) & 1) != 0;
+  }
+
+  /// How many columns of a lane's run lie within so many of its first.
+  [[nodiscard]] EAVES_DEVICE int run_below(int limit) const {
+    const int reach = std::max(0, limit);
+    return std::min(tree.run,
+                    (reach >> quad_step_log2) * kQuad + std::min(int{kQuad}, reach & (quad_step - 1)));
+  }
+
+  /// Leaves one block for each tile of rows, which has no columns to move.
+  void finish_without_columns() {
+    grid.blocks /= slices;
+    slice_count = SmallDivisor(1);
+    columns = 0;
+  }
+};
+
+/// Where a block's tile lies. One warp works that out, and leaves it at the start of shared memory.
+struct Tile {
+  struct Place {
+    int64_t first_row;
+    int64_t first_column;
+    int rows;
+    int columns;
+    int slice;
+  };
+  struct alignas(kPackBytes) Operand {
+    /// From the array's start, since the compiler could not tell where a stored pointer leads.
+    int64_t offset;
+    /// Where the first row starts in shared memory.
+    int origin;
+    /// The rows to move, or one for a flat tile; and the elements in each.
+    int spans;
+    int span;
+  };
+  Place place;
+  Operand operands[kMaxRowOperands];
+
+  static EAVES_DEVICE Tile& of_block() { return *reinterpret_cast<Tile*>(dynamic_shared()); }
+
+  /// In a ragged job, how many of each row's columns in this tile count.
+  static EAVES_DEVICE int* visible() { return reinterpret_cast<int*>(dynamic_shared() + kTileHeaderBytes); }
+};
+static_assert(sizeof(Tile) <= kTileHeaderBytes);
+
+EAVES_DEVICE Tile::Place place_of(const RowLaunch& launch, int block) {
+  const auto [tile, slice] = launch.slice_count.divide(block);
+  const auto [far, near] = launch.adjacent_count.divide(tile);
+  const int64_t in_band = int64_t{launch.bands_adjacent ? far : near} * launch.tile_rows;
+  const int64_t first_column = int64_t{slice} * launch.slice_columns;
+  return {(launch.bands_adjacent ? near : far) * launch.band_rows + in_band, first_column,
+          at_most(launch.band_rows - in_band, launch.tile_rows),
+          at_most(launch.columns - first_column, launch.slice_columns), slice};
+}
+
+EAVES_DEVICE std::byte* locate_row(const RowLaunch& launch, int array, const Tile::Place& place, int row) {
+  const Staging& staging = launch.operands[array];
+  return launch.data[array] + launch.rows.offset(place.first_row + row, array) * staging.width +
+         place.first_column * staging.column_stride;
+}
+
+/// A thread for each operand fills in Tile::of_block().
+EAVES_DEVICE void locate_tile(const RowLaunch& launch, int array) {
+  const Tile::Place place = place_of(launch, static_cast<int>(block_index()));
+  const Staging& staging = launch.operands[array];
+  std::byte* memory = locate_row(launch, array, place, 0);
+  const bool is_spans = staging.mover == Mover::spans;
+  if (array == 0) Tile::of_block().place = place;
+  Tile::of_block().operands[array] = {
+      memory - launch.data[array], staging.offset + (is_spans ? misalignment(memory) : 0),
+      staging.flat || staging.pitch == 0 ? 1 : place.rows, (staging.flat ? place.rows : 1) * place.columns};
+}
+
+EAVES_DEVICE std::byte* row_in_shared(const RowLaunch& launch, int array, int row) {
+  const Staging& staging = launch.operands[array];
+  return dynamic_shared() +
+         (Tile::of_block().operands[array].origin + row * staging.pitch + (row >> 2) * staging.skew);
+}
+
+EAVES_DEVICE std::byte* row_in_memory(const RowLaunch& launch, int array, int row) {
+  const Staging& staging = launch.operands[array];
+  if (!staging.linear) return locate_row(launch, array, Tile::of_block().place, row);
+  return launch.data[array] +
+         (Tile::of_block().operands[array].offset + static_cast<unsigned>(row) * staging.row_stride);
+}
+
+/// One warp asks L2 for the spans of a block that will run a little later.
+EAVES_DEVICE void prefetch_later_tile(const RowLaunch& launch, int lane) {
+  constexpr int kSlots = std::bit_ceil(unsigned{kMaxRowOperands});
+  const int64_t block = block_index() + launch.blocks_ahead;
+  const int array = lane % kSlots;
+  if (block >= launch.grid.blocks || (launch.prefetched >> array & 1) == 0) return;
+  const Staging& staging = launch.operands[array];
+  const Tile::Place place = place_of(launch, static_cast<int>(block));
+#pragma unroll 1
+  for (int row = lane / kSlots; row < (staging.contiguous ? 1 : place.rows); row += kWarp / kSlots) {
+    prefetch_span(locate_row(launch, array, place, row),
+                  (staging.contiguous ? place.rows : 1) * place.columns * staging.width);
+  }
+}
+
+}  // namespace eaves::cuda

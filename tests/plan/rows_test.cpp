@@ -1,0 +1,117 @@
+#include <gtest/gtest.h>
+
+#include <random>
+#include <sstream>
+#include <tuple>
+
+#include "cuda/engine/rows/plan.h"
+#include "plan/devices.h"
+
+namespace eaves::cuda {
+namespace {
+
+/// As softmax: it reads operand 0 and writes operand 1.
+constexpr RowTraits kTraits{.compute_width = 4, .reductions = 1, .state_bytes = 8, .read = 1, .written = 2};
+
+struct Matrix {
+  int64_t rows;
+  int64_t columns;
+  DType type = DType::bf16;
+  int64_t padding = 0;
+  int shift = 0;
+  bool transposed = false;
+};
+
+/// The result is contiguous. A plan reads no element, so only the addresses' low bits matter.
+RowJob job_of(const Matrix& x) {
+  alignas(kLineBytes) static std::byte memory[kLineBytes];
+  RowJob job;
+  job.columns = x.columns;
+  job.operands[0] = {&memory[x.shift * size_of(x.type)], x.type, x.transposed ? x.rows + x.padding : 1};
+  job.operands[1] = {memory, x.type, 1};
+  push_axis(job.rows, x.rows, {x.transposed ? 1 : x.columns + x.padding, x.columns});
+  return job;
+}
+
+RowPlan plan_of(const Matrix& x, const DeviceInfo& device = kH100) {
+  return plan_rows(job_of(x), kTraits, device);
+}
+
+class RandomRowPlans : public testing::Test {
+ protected:
+  int64_t any_size(int most_bits) {
+    return 1 + static_cast<int64_t>(random_() % (1ULL << random_() % most_bits));
+  }
+
+  Matrix any_matrix() {
+    return {any_size(20), any_size(24), random_() % 2 == 0 ? DType::bf16 : DType::f32, any_size(6) - 1,
+            static_cast<int>(random_() % 8)};
+  }
+
+  std::mt19937_64 random_{13};  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+};
+
+TEST_F(RandomRowPlans, FitTheDeviceAndCoverEveryElement) {
+  for (const DeviceInfo& device : kDevices) {
+    for (int i = 0; i < 3000; ++i) {
+      Matrix x = any_matrix();
+      x.transposed = i % 3 == 0;
+      const RowPlan plan = plan_of(x, device);
+      const bool fits = plan.grid.threads % kWarp == 0 && plan.grid.threads <= most_row_threads(4) &&
+                        plan.grid.shared_bytes <= device.max_shared_bytes &&
+                        plan.grid.cluster <= device.max_cluster && plan.grid.blocks % plan.grid.cluster == 0;
+      const bool covers = plan.grid.blocks / plan.slices * plan.tile_rows >= x.rows &&
+                          plan.slices * plan.slice_segments * plan.tree.segment() >= x.columns;
+      ASSERT_TRUE(fits && covers) << x.rows << " x " << x.columns << ": " << plan;
+    }
+  }
+}
+
+TEST_F(RandomRowPlans, SumInAnOrderThatIgnoresBatchAddressAndPitch) {
+  const auto order = [](const RowTree& tree) {
+    return std::tuple(tree.lanes, tree.run, tree.interleaved, tree.segments);
+  };
+  for (int i = 0; i < 3000; ++i) {
+    const Matrix x = any_matrix();
+    const RowPlan alone = plan_of({1, x.columns, x.type});
+    ASSERT_EQ(order(plan_of(x).tree), order(alone.tree)) << plan_of(x) << "\nalone " << alone;
+  }
+}
+
+TEST(RowPlan, LongerRowsTakeWiderDrivers) {
+  EXPECT_EQ(plan_of({4096, 3}).driver, RowDriver::thread);
+  EXPECT_EQ(plan_of({4096, 1024}).driver, RowDriver::warp);
+  EXPECT_EQ(plan_of({4096, 8192}).driver, RowDriver::block);
+  EXPECT_EQ(plan_of({4096, 131072}).driver, RowDriver::cluster);
+  EXPECT_EQ(plan_of({4096, 131072}, kA100).driver, RowDriver::split);
+  EXPECT_EQ(plan_of({4, 1 << 24}).driver, RowDriver::split);
+}
+
+TEST(RowPlan, OneLongRowSpreadsOverAWholeCluster) {
+  EXPECT_EQ(plan_of({1, 151936, DType::f32}).grid.cluster, kH100.max_cluster);
+}
+
+TEST(RowPlan, OddAndShiftedRowsMoveInPacks) {
+  for (const Matrix& x :
+       {Matrix{4096, 4095}, Matrix{.rows = 4096, .columns = 4096, .padding = 8, .shift = 1}}) {
+    EXPECT_EQ(plan_of(x).operands[0].mover, Mover::spans) << plan_of(x);
+    EXPECT_EQ(plan_of(x).operands[1].mover, Mover::spans) << plan_of(x);
+  }
+}
+
+TEST(RowPlan, ATransposedMatrixIsReadInWholeSectors) {
+  for (const int64_t columns : {24, 1024, 4096, 8192}) {
+    const RowPlan plan = plan_of({.rows = 32768, .columns = columns, .transposed = true});
+    EXPECT_EQ(plan.operands[0].mover, Mover::transpose) << plan;
+    EXPECT_GE(plan.tile_rows * 2, kSectorBytes) << plan;
+  }
+}
+
+TEST(RowPlan, PrintsItsDriverAndMovers) {
+  const std::string text = (std::ostringstream() << plan_of({4096, 1024})).str();
+  EXPECT_TRUE(text.starts_with("warp: 1 segments of 32 lanes by 32")) << text;
+  EXPECT_TRUE(text.ends_with("movers: spans spans")) << text;
+}
+
+}  // namespace
+}  // namespace eaves::cuda
