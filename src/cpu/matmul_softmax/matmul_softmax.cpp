@@ -9,6 +9,9 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
+
+void run(const SoftmaxProblem& problem);
+
 namespace {
 
 /// The product's register tile, which with one row of b and one element of a fills the registers.
@@ -169,7 +172,7 @@ class Block {
     softmax.out_column_stride = problem_.out_stride[1];
     push_axis(softmax.rows, rows,
               {problem_.out_stride[0], scores.pitch, problem_.mask_row_stride, problem_.lengths_row_stride, 1});
-    cpu::run(softmax);
+    EAVES_TARGET::run(softmax);
   }
 
  private:
