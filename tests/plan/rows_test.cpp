@@ -11,7 +11,8 @@ namespace eaves::cuda {
 namespace {
 
 /// As softmax: it reads operand 0 and writes operand 1.
-constexpr RowTraits kTraits{.compute_width = 4, .reductions = 1, .state_bytes = 8, .read = 1, .written = 2};
+constexpr RowTraits kTraits{
+    .compute_width = 4, .reductions = 1, .state_bytes = 8, .run_bytes = 128, .read = 1, .written = 2};
 
 struct Matrix {
   int64_t rows;

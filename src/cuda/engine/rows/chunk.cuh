@@ -86,6 +86,23 @@ class Chunk {
     });
   }
 
+  /// Adds values to their columns' sums, in an operand of kSummed that is present.
+  EAVES_DEVICE void accumulate(int array, const Values& values) const {
+    each_quad_of<C>(array, [&](auto aligned, int k, C* sums) {
+      if constexpr (aligned) {
+        auto quad = widen(load<C, kQuad>(sums));
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) quad[i] += values[k + i];
+        store(sums, narrow<C>(quad));
+      } else {
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) {
+          if (k + i < count_) sums[i] += values[k + i];
+        }
+      }
+    });
+  }
+
  private:
   template <class T>
   static EAVES_DEVICE Pack<T, kQuad> narrowed(const Values& values, int k) {

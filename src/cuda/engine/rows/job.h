@@ -7,7 +7,7 @@
 namespace eaves::cuda {
 
 /// Operands have an element for each column. The arrays after them, such as lengths, have one for each row.
-inline constexpr int kMaxRowOperands = 5;
+inline constexpr int kMaxRowOperands = 6;
 inline constexpr int kRowArrays = 6;
 
 struct RowJob {
@@ -42,9 +42,11 @@ struct RowTraits {
   int compute_width;
   int reductions;
   int state_bytes;
+  int run_bytes;
   /// A bit for each operand.
   unsigned read;
   unsigned written;
+  unsigned summed = 0;
 };
 
 }  // namespace eaves::cuda

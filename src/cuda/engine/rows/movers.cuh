@@ -170,13 +170,51 @@ EAVES_DEVICE void move_strided(const RowLaunch& launch, unsigned operands) {
 
 /// `Operands` has a bit for each that the operation reads, or writes. Loads are complete after wait_copies().
 template <bool Load, unsigned Operands>
-EAVES_DEVICE void move_tile(const RowLaunch& launch) {
+EAVES_DEVICE void move_tile(const RowLaunch& launch, unsigned wanted = Operands) {
 #pragma unroll
   for (int array = 0; array < kMaxRowOperands; ++array) {
-    if (((Operands & launch.spans) >> array & 1) != 0) move_spans<Load>(launch, array);
+    if (((Operands & wanted & launch.spans) >> array & 1) != 0) move_spans<Load>(launch, array);
   }
   if (Load) commit_copies();
-  move_strided<Load>(launch, Operands & launch.strided);
+  move_strided<Load>(launch, Operands & wanted & launch.strided);
+}
+
+/// Calls body(array, sums, pitch) for each operand of `Summed` that is present.
+template <class C, unsigned Summed, class Body>
+EAVES_DEVICE void each_sum(const RowLaunch& launch, Body body) {
+#pragma unroll
+  for (int array = 0; array < kMaxRowOperands; ++array) {
+    if ((Summed >> array & 1) == 0 || launch.operands[array].mover == Mover::absent) continue;
+    body(array, reinterpret_cast<C*>(dynamic_shared() + launch.operands[array].offset),
+         launch.operands[array].pitch / kWidth<C>);
+  }
+}
+
+template <class C, unsigned Summed>
+EAVES_DEVICE void clear_sums(const RowLaunch& launch) {
+  each_sum<C, Summed>(launch, [&](int /*array*/, C* sums, int pitch) {
+#pragma unroll 1
+    for (int i = thread_index() * kLanes<C>; i < launch.sum_rows * pitch; i += block_threads() * kLanes<C>) {
+      store(sums + i, Pack<C>{});
+    }
+  });
+}
+
+/// Writes the block's part of one row of partial sums.
+template <class C, unsigned Summed>
+EAVES_DEVICE void store_sums(const RowLaunch& launch) {
+  const Tile::Place tile = Tile::of_block().place;
+  const auto [row, slice] = launch.slice_count.divide(static_cast<int>(block_index()));
+  each_sum<C, Summed>(launch, [&](int array, const C* sums, int pitch) {
+    C* partials = reinterpret_cast<C*>(launch.data[array]) + row * launch.columns + tile.first_column;
+#pragma unroll 1
+    for (int column = thread_index(); column < tile.columns; column += block_threads()) {
+      C sum = sums[column];
+#pragma unroll 1
+      for (int r = 1; r < launch.sum_rows; ++r) sum += sums[r * pitch + column];
+      partials[column] = sum;
+    }
+  });
 }
 
 }  // namespace eaves::cuda

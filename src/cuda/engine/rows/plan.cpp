@@ -19,6 +19,10 @@ namespace {
 constexpr int kOuterLanes = 8;
 /// The most threads of any block.
 constexpr int kMostThreads = 1024;
+/// The shared memory that CUDA keeps for each block.
+constexpr int kReservedBytes = 1024;
+/// The most terms that one running total takes, which bounds its error.
+constexpr int kLongestSum = 1024;
 
 class Planner {
  public:
@@ -28,8 +32,7 @@ class Planner {
       if (runs_along_rows(job, array)) across_width_ = size_of(job.operands[array].type);
     }
     const bool outer = runs_along_rows(job, 0) && job.rows.inner_size() >= kWarp / kOuterLanes;
-    plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits.compute_width,
-                           outer ? kOuterLanes : kWarp);
+    plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits, outer ? kOuterLanes : kWarp);
   }
 
   RowPlan plan() {
@@ -40,8 +43,9 @@ class Planner {
     if (!holds) cut_into_slices();
     assign_threads();
     form_crews(job_, plan_);
-    plan_.grid.blocks =
-        rows_ / plan_.band_rows * ceil_div<int64_t>(plan_.band_rows, plan_.tile_rows) * plan_.slices;
+    const int64_t tiles = rows_ / plan_.band_rows * ceil_div<int64_t>(plan_.band_rows, plan_.tile_rows);
+    plan_.tasks = tiles * plan_.slices;
+    plan_.grid.blocks = ceil_div(tiles, keeps_sums() ? tiles_per_block(tiles) : 1) * plan_.slices;
     plan_.grid.cluster = plan_.driver == RowDriver::cluster ? static_cast<int>(plan_.slices) : 1;
     return plan_;
   }
@@ -49,6 +53,21 @@ class Planner {
  private:
   /// Tests lower max_threads, so that short rows reach every driver.
   [[nodiscard]] int scaled(int bytes) const { return bytes / (kMostThreads / device_.max_threads); }
+
+  [[nodiscard]] bool keeps_sums() const {
+    return std::ranges::any_of(plan_.operands,
+                               [](const Staging& operand) { return operand.mover == Mover::sums; });
+  }
+
+  /// Each block's sums must be joined afterwards, so there are no more blocks than can run at once.
+  [[nodiscard]] int64_t tiles_per_block(int64_t tiles) const {
+    const int resident = std::min(device_.max_shared_bytes / (plan_.grid.shared_bytes + kReservedBytes),
+                                  most_row_threads(traits_.compute_width) / plan_.grid.threads);
+    const int64_t at_once = std::max<int64_t>(
+        1, std::max(1, resident) * device_.multiprocessors * knob("K_WAVES", 1) / plan_.slices);
+    const int turns = ceil_div(plan_.tile_rows, plan_.rows_at_once);
+    return std::min<int64_t>(ceil_div(tiles, at_once), ceil_div(kLongestSum, turns));
+  }
 
   /// The rows that a tile needs for an operand that runs along them to be moved in runs of so many bytes.
   [[nodiscard]] int rows_for_runs_of(int bytes) const {
@@ -104,7 +123,7 @@ class Planner {
     int widths = 0;
     for (const Staging& operand : plan_.operands) {
       const bool replaces_first = &operand != plan_.operands && operand.offset == plan_.operands[0].offset;
-      if (operand.pitch != 0 && !replaces_first) widths += operand.width;
+      if (operand.pitch != 0 && !replaces_first && operand.mover != Mover::sums) widths += operand.width;
     }
     const RowTree& tree = plan_.tree;
     const int64_t run = ceil_div(job_.columns, tree.segments * tree.lanes);
@@ -121,7 +140,9 @@ class Planner {
     // A skewed tile is computed in whole groups of four rows, so that each turn lies a fixed distance on.
     const int group = across_width_ != 0 ? kQuad : 1;
     const int most_teams = lanes < kWarp ? 1 : std::max(1, most_threads / kWarp / group);
-    plan_.row_teams = ceil_div(segments, ceil_div(segments, std::min(most_teams, ceil_div(segments, runs))));
+    // Threads that take several rows in turn, and not several segments, need fewer sums.
+    const int teams = std::min(most_teams, keeps_sums() ? segments : ceil_div(segments, runs));
+    plan_.row_teams = ceil_div(segments, ceil_div(segments, teams));
     const int row_threads = plan_.row_teams * lanes;
     const int turns = std::max(1, runs / ceil_div(segments, plan_.row_teams));
     const int least = (plan_.slices > 1 ? kWarp : kBlockThreads) / row_threads;
@@ -153,7 +174,7 @@ RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& 
 
 std::ostream& operator<<(std::ostream& stream, const RowPlan& plan) {
   constexpr const char* kDrivers[] = {"thread", "warp", "block", "cluster", "split"};
-  constexpr const char* kMovers[] = {"absent", "spans", "transpose", "strided"};
+  constexpr const char* kMovers[] = {"absent", "spans", "transpose", "strided", "sums"};
   stream << kDrivers[static_cast<int>(plan.driver)] << ": " << plan.tree.segments << " segments of "
          << plan.tree.lanes << " lanes by " << plan.tree.run << ", tiles of " << plan.tile_rows << " rows in "
          << plan.slices << " slices, " << plan.grid.blocks << " blocks of " << plan.grid.threads

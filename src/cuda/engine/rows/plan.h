@@ -27,6 +27,7 @@ enum class Mover : int {
   spans,      // rows of unit stride are copied in aligned packs, at their own misalignment
   transpose,  // neighbouring rows are neighbours in memory: 4 by 4 elements turn in registers
   strided,    // an element at a time
+  sums,       // stays in shared memory, in the compute type, and collects the sums of columns
 };
 
 /// One operand's place in shared memory, and how it gets there. Strides and sizes are in bytes.
@@ -78,7 +79,11 @@ struct RowPlan {
   int rows_at_once;
   /// Where the segments' states are exchanged in shared memory.
   int states_offset;
+  /// Rows that are computed side by side add to separate sums of columns. There are so many sets.
+  int sum_rows;
   Staging operands[kMaxRowOperands];
+  /// The slices of all tiles. A block takes one, unless it keeps sums: then it takes every grid.blocks-th.
+  int64_t tasks;
   Grid grid;
 };
 

@@ -3,6 +3,7 @@
 // The row engine. An operation derives from RowOp and gives it arithmetic:
 //
 //   kRead, kWritten                   a bit for each operand that it reads, and that it writes
+//   kSummed                           and for each that is one row, the sum of what write() accumulates in it
 //   State                             what is reduced: see engine/reduce/states.cuh
 //   Row                               what is known of a row: begin() starts it, and conclude() adds to it
 //   read(chunk)                       a few columns, in whatever form the next two steps want them
@@ -17,6 +18,7 @@
 #include "cuda/engine/reduce/states.cuh"
 #include "cuda/engine/rows/chunk.cuh"
 #include "cuda/engine/rows/movers.cuh"
+#include "cuda/engine/rows/partial_sums.h"
 
 namespace eaves::cuda {
 
@@ -37,13 +39,17 @@ struct RowOp {
   using C = Compute;
   using State = SumState<C>;
   static constexpr int kReductions = 1;
+  static constexpr unsigned kSummed = 0;
+  /// How much of a segment a lane takes. Longer runs cost fewer instructions, and shorter ones give a row more
+  /// threads.
+  static constexpr int kRunBytes = 128;
 
   /// How many of a row's first columns count, where the job is ragged.
   static EAVES_DEVICE int64_t visible(const RowPlace& /*place*/) { return std::numeric_limits<int64_t>::max(); }
 };
 
 template <class Op>
-inline constexpr int kOperandsOf = std::bit_width(Op::kRead | Op::kWritten);
+inline constexpr int kOperandsOf = std::bit_width(Op::kRead | Op::kWritten | Op::kSummed);
 
 template <class Op>
 struct RowArgs {
@@ -256,15 +262,15 @@ EAVES_DEVICE void compute_tile(const RowArgs<Op>& args) {
   as(Form<void>{}).by_teams();
 }
 
+/// Loads a tile, computes on it, and stores it.
 template <class Op>
-__global__ void __launch_bounds__(most_row_threads(kWidth<typename Op::C>))
-    compute_rows(const __grid_constant__ RowArgs<Op> args) {
+EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
   const RowLaunch& launch = args.launch;
-  // A block must be running before another may write to its shared memory.
+  // A block must be running, and done with its last tile, before another may write to its shared memory.
   if (launch.driver == RowDriver::cluster) cluster_arrive();
-  if (thread_index() < kOperandsOf<Op>) locate_tile(launch, thread_index());
+  if (thread_index() < kOperandsOf<Op>) locate_tile(launch, task, thread_index());
   __syncthreads();
-  begin_kernel();
+  if (is_first) begin_kernel();
 
   if (launch.ragged) {
     const Tile::Place& tile = Tile::of_block().place;
@@ -275,11 +281,11 @@ __global__ void __launch_bounds__(most_row_threads(kWidth<typename Op::C>))
     }
     __syncthreads();
   }
-  move_tile<true, Op::kRead>(launch);
+  move_tile<true, Op::kRead>(launch, is_first ? Op::kRead : launch.varying | 1);
   if (launch.prefetched != 0 && thread_index() >= block_threads() - kWarp) {
-    prefetch_later_tile(launch, thread_index() % kWarp);
+    prefetch_later_tile(launch, task, thread_index() % kWarp);
   }
-  admit_next_kernel();
+  if (is_first) admit_next_kernel();
   wait_copies();
   __syncthreads();
   if (launch.driver == RowDriver::cluster) cluster_wait();
@@ -290,6 +296,22 @@ __global__ void __launch_bounds__(most_row_threads(kWidth<typename Op::C>))
     if (launch.driver == RowDriver::split && args.known_rounds < Op::kReductions) return;
     __syncthreads();
     move_tile<false, Op::kWritten>(launch);
+  }
+}
+
+template <class Op>
+__global__ void __launch_bounds__(most_row_threads(kWidth<typename Op::C>))
+    compute_rows(const __grid_constant__ RowArgs<Op> args) {
+  if constexpr (Op::kSummed == 0) {
+    run_task(args, static_cast<int>(block_index()), true);
+  } else {
+    clear_sums<typename Op::C, Op::kSummed>(args.launch);
+#pragma unroll 1
+    for (int64_t task = block_index(); task < args.launch.tasks; task += args.launch.grid.blocks) {
+      run_task(args, static_cast<int>(task), task == block_index());
+      __syncthreads();
+    }
+    store_sums<typename Op::C, Op::kSummed>(args.launch);
   }
 }
 
@@ -338,16 +360,13 @@ void reduce_split_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
 }
 
 template <class Op>
-void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
+void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
   using State = Op::State;
-  const RowPlan plan = plan_rows(
-      job, {kWidth<typename Op::C>, Op::kReductions, kWidth<State>, Op::kRead, Op::kWritten}, queue.info());
-  RowArgs<Op> args{op, 0, nullptr, nullptr, RowLaunch(job, plan, Op::kRead)};
   if constexpr (Op::kReductions > 0) {
-    if (plan.driver == RowDriver::split) {
+    if (args.launch.driver == RowDriver::split) {
       // The levels of joins above the segments' states take under a 32nd as many again.
-      const int64_t rows = job.rows.count();
-      const Scratch scratch(queue, rows * (Op::kReductions + plan.tree.segments * 33 / 32) * sizeof(State));
+      const Scratch scratch(queue,
+                            rows * (Op::kReductions + args.launch.tree.segments * 33 / 32) * sizeof(State));
       args.row_states = scratch.as<State>();
       args.segment_states = scratch.as<State>() + rows * Op::kReductions;
       reduce_split_rows(args, rows, queue);
@@ -355,7 +374,23 @@ void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
       return launch(compute_rows<Op>, args.launch.grid, queue, args);
     }
   }
-  launch(compute_rows<Op>, plan.grid, queue, args);
+  launch(compute_rows<Op>, args.launch.grid, queue, args);
+}
+
+template <class Op>
+void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
+  using C = Op::C;
+  const RowTraits traits{kWidth<C>,    Op::kReductions, kWidth<typename Op::State>, Op::kRunBytes, Op::kRead,
+                         Op::kWritten, Op::kSummed};
+  const RowPlan plan = plan_rows(job, traits, queue.info());
+  RowArgs<Op> args{op, 0, nullptr, nullptr, RowLaunch(job, plan, Op::kRead)};
+  if constexpr (Op::kSummed == 0) {
+    launch_rows(args, job.rows.count(), queue);
+  } else {
+    const PartialSums sums(job, plan, dtype_of<C>, args.launch.data, queue);
+    launch_rows(args, job.rows.count(), queue);
+    sums.join();
+  }
 }
 
 }  // namespace eaves::cuda

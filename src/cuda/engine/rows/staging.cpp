@@ -73,6 +73,15 @@ Staging staging_of(const RowJob& job, int array, const RowPlan& plan, bool skewe
   return staging;
 }
 
+Staging staging_of_sums(const RowPlan& plan, int64_t columns, int width) {
+  Staging staging{};
+  staging.mover = Mover::sums;
+  staging.width = width;
+  staging.aligned_quads = plan.tree.interleaved;
+  staging.pitch = static_cast<int>(padded(columns * width, plan.tree.lanes * kQuad * width));
+  return staging;
+}
+
 /// Whether a result can replace the first operand in shared memory, each element in its own place.
 bool can_replace_first(const RowJob& job, int array, const RowPlan& plan) {
   const Staging& first = plan.operands[0];
@@ -108,11 +117,18 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
   const int64_t columns = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
   int64_t bytes =
       kTileHeaderBytes + (job.ragged ? round_up<int64_t>(plan.tile_rows * sizeof(int), kLineBytes) : 0);
+  plan.sum_rows = plan.rows_at_once == 0 ? plan.tile_rows : std::min(plan.tile_rows, plan.rows_at_once);
   bool first_is_free = (traits.written & 1) == 0;
   for (int array = 0; array < kMaxRowOperands; ++array) {
     Staging& staging = plan.operands[array];
     staging = job.operands[array].data != nullptr ? staging_of(job, array, plan, skewed) : Staging{};
     if (staging.mover == Mover::absent) continue;
+    if ((traits.summed >> array & 1) != 0) {
+      staging = staging_of_sums(plan, columns, traits.compute_width);
+      staging.offset = static_cast<int>(bytes);
+      bytes += round_up<int64_t>(int64_t{plan.sum_rows} * staging.pitch, kLineBytes);
+      continue;
+    }
     if (first_is_free && (traits.read >> array & 1) == 0 && can_replace_first(job, array, plan)) {
       first_is_free = false;
       staging.offset = plan.operands[0].offset;
@@ -133,6 +149,7 @@ void form_crews(const RowJob& job, RowPlan& plan) {
   const int threads = plan.grid.threads;
   const int64_t slice = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
   for (Staging& staging : plan.operands) {
+    if (staging.mover == Mover::sums) continue;
     staging.turn_bytes = plan.rows_at_once * staging.pitch + plan.rows_at_once / kQuad * staging.skew;
     const int rows = staging.flat || staging.pitch == 0 ? 1 : plan.tile_rows;
     if (staging.along_rows) {

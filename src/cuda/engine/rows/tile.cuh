@@ -21,6 +21,8 @@ struct RowLaunch : RowPlan {
   unsigned spans = 0;
   unsigned strided = 0;
   unsigned prefetched = 0;
+  /// And for each that differs from row to row.
+  unsigned varying = 0;
   int lanes_log2;
   /// The tree: the columns of a segment, between two lanes' first, and between a lane's quads.
   int segment_columns;
@@ -63,7 +65,8 @@ struct RowLaunch : RowPlan {
       data[array] = static_cast<std::byte*>(const_cast<void*>(job.operands[array].data));
       extents[array] = extent_of(data[array], operands[array].width, job.rows, array, columns);
       const Staging& staging = operands[array];
-      if (staging.mover == Mover::absent) continue;
+      if (staging.mover == Mover::absent || staging.mover == Mover::sums) continue;
+      if (ragged || axes_of(job.rows, array).rank > 1 || staging.row_stride != 0) varying |= 1U << array;
       if (staging.type != operands[0].type && staging.type != DType::boolean) common_type = 0;
       if (!staging.aligned_quads) all_aligned = 0;
       (staging.mover == Mover::spans ? spans : strided) |= 1U << array;
@@ -72,7 +75,8 @@ struct RowLaunch : RowPlan {
       if (!ragged && (staging.contiguous || staging.pitch >= kLeastPrefetch)) prefetched |= 1U << array;
     }
     blocks_ahead = ceil_div<int64_t>(int64_t{knob("K_AHEAD", 3072)} << 10, std::max<int64_t>(1, tile_bytes));
-    if (blocks_ahead == 0 || blocks_ahead >= grid.blocks) prefetched = 0;
+    if (grid.blocks < tasks && blocks_ahead != 0) blocks_ahead = grid.blocks;
+    if (blocks_ahead == 0 || blocks_ahead >= tasks) prefetched = 0;
   }
 
   [[nodiscard]] EAVES_DEVICE bool all_of(DType type) const {
@@ -88,7 +92,7 @@ struct RowLaunch : RowPlan {
 
   /// Leaves one block for each tile of rows, which has no columns to move.
   void finish_without_columns() {
-    grid.blocks /= slices;
+    tasks = grid.blocks /= slices;
     slice_count = SmallDivisor(1);
     columns = 0;
   }
@@ -122,8 +126,8 @@ struct Tile {
 };
 static_assert(sizeof(Tile) <= kTileHeaderBytes);
 
-EAVES_DEVICE Tile::Place place_of(const RowLaunch& launch, int block) {
-  const auto [tile, slice] = launch.slice_count.divide(block);
+EAVES_DEVICE Tile::Place place_of(const RowLaunch& launch, int task) {
+  const auto [tile, slice] = launch.slice_count.divide(task);
   const auto [far, near] = launch.adjacent_count.divide(tile);
   const int64_t in_band = int64_t{launch.bands_adjacent ? far : near} * launch.tile_rows;
   const int64_t first_column = int64_t{slice} * launch.slice_columns;
@@ -139,8 +143,8 @@ EAVES_DEVICE std::byte* locate_row(const RowLaunch& launch, int array, const Til
 }
 
 /// A thread for each operand fills in Tile::of_block().
-EAVES_DEVICE void locate_tile(const RowLaunch& launch, int array) {
-  const Tile::Place place = place_of(launch, static_cast<int>(block_index()));
+EAVES_DEVICE void locate_tile(const RowLaunch& launch, int task, int array) {
+  const Tile::Place place = place_of(launch, task);
   const Staging& staging = launch.operands[array];
   std::byte* memory = locate_row(launch, array, place, 0);
   const bool is_spans = staging.mover == Mover::spans;
@@ -164,13 +168,13 @@ EAVES_DEVICE std::byte* row_in_memory(const RowLaunch& launch, int array, int ro
 }
 
 /// One warp asks L2 for the spans of a block that will run a little later.
-EAVES_DEVICE void prefetch_later_tile(const RowLaunch& launch, int lane) {
+EAVES_DEVICE void prefetch_later_tile(const RowLaunch& launch, int task, int lane) {
   constexpr int kSlots = std::bit_ceil(unsigned{kMaxRowOperands});
-  const int64_t block = block_index() + launch.blocks_ahead;
+  const int64_t later = task + launch.blocks_ahead;
   const int array = lane % kSlots;
-  if (block >= launch.grid.blocks || (launch.prefetched >> array & 1) == 0) return;
+  if (later >= launch.tasks || (launch.prefetched >> array & 1) == 0) return;
   const Staging& staging = launch.operands[array];
-  const Tile::Place place = place_of(launch, static_cast<int>(block));
+  const Tile::Place place = place_of(launch, static_cast<int>(later));
 #pragma unroll 1
   for (int row = lane / kSlots; row < (staging.contiguous ? 1 : place.rows); row += kWarp / kSlots) {
     prefetch_span(locate_row(launch, array, place, row),

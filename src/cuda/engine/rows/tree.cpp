@@ -23,16 +23,16 @@ int conflict_free_run(int64_t columns, int width, int lanes, int shortest) {
 
 }  // namespace
 
-RowTree plan_tree(int64_t columns, int width, int compute_width, int most_lanes) {
-  const int longest = knob("K_RUN", 128) / width;
+RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, int most_lanes) {
+  const int chunk = kChunkBytes / traits.compute_width;
+  const int longest = std::max(chunk, knob("K_RUN", traits.run_bytes) / width);
   const bool interleaved = columns % kQuad == 0;
   // A few columns more than a power of two should not halve every run.
   const int lanes = power_of_two(ceil_div<int64_t>(columns, longest * 5 / 4), 1, most_lanes);
   const int64_t segments =
       ceil_div<int64_t>(std::max<int64_t>(1, columns - lanes * longest / 4), lanes * longest);
   const auto even = static_cast<int>(ceil_div(columns, lanes * segments));
-  const int run = interleaved ? round_up(even, kChunkBytes / compute_width)
-                              : conflict_free_run(columns, width, lanes, even);
+  const int run = interleaved ? round_up(even, chunk) : conflict_free_run(columns, width, lanes, even);
   return {lanes, run, interleaved, ceil_div<int64_t>(columns, lanes * run)};
 }
 

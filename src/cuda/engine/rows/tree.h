@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/engine/rows/job.h"
 #include "cuda/plan/integers.h"
 
 namespace eaves::cuda {
@@ -28,6 +29,6 @@ struct RowTree {
 };
 
 /// For elements of `width` bytes, and a team of at most `most_lanes`.
-RowTree plan_tree(int64_t columns, int width, int compute_width, int most_lanes);
+RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, int most_lanes);
 
 }  // namespace eaves::cuda
