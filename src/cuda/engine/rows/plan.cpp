@@ -169,7 +169,10 @@ class Planner {
 }  // namespace
 
 RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& device) {
-  return Planner(job, traits, device).plan();
+  // An empty row still has statistics, and only the teams' drivers can do without a column.
+  RowJob planned = job;
+  if (job.columns == 0) planned.columns = kWarp;
+  return Planner(planned, traits, device).plan();
 }
 
 std::ostream& operator<<(std::ostream& stream, const RowPlan& plan) {
