@@ -156,5 +156,54 @@ TEST(MergeAttention, RefusesBadArguments) {
                               merging_list({part, make_part(c, bf16, {3, 4})}, out));
 }
 
+/// Merges one row, each of whose parts holds one value in all its features.
+void expect_row(DType type, const Values& values, const Values& lse, double tolerance) {
+  for (const int64_t features : {8, 3}) {
+    Case c;
+    const auto parts = std::ssize(values);
+    const Part stack{c.in_out("values", type, {parts, features}),
+                     c.given("lse", compute_type(type), {parts}, lse)};
+    for (int64_t i = 0; i < features; ++i) stack.value.select(1, i).assign(values);
+    const Values stored = stack.value.select(1, 0).values();
+    const Values scores = stack.lse.values();
+    const double peak = std::ranges::max(scores);
+    long double total = 0;
+    long double sum = 0;
+    for (int64_t p = 0; p < parts; ++p) {
+      total += std::exp(scores[p] - peak);
+      sum += static_cast<long double>(std::exp(scores[p] - peak)) * stored[p];
+    }
+    const auto value = static_cast<double>(sum / total);
+    const double joint = peak + static_cast<double>(std::log(total));
+    const Part out = make_output(c, type, {features});
+    c.run(merging(stack, out));
+    c.expect(out.value, Values(features, value), std::isinf(value) ? 0 : tolerance * std::abs(value));
+    c.expect(out.lse, {joint}, 4 * epsilon(out.lse.type()) * std::abs(joint));
+  }
+}
+
+TEST(MergeAttention, KeepsTheWholeRange) {
+  for (const DType type : {bf16, f32}) {
+    for (const int parts : {4, 64, 256}) expect_row(type, Values(parts, 3e38), Values(parts, 0), 1e-6);
+    expect_row(type, {0x1p-130, 0x3p-130}, {1, 1}, 0);
+    expect_row(type, {0, 1e38}, {1, -90}, 1e-4);  // a subnormal weight
+    expect_row(type, {1, 3, 7}, {3e38, 3e38, -3e38}, 0);
+    Values one_infinite(200, 1);
+    one_infinite[0] = kInf;
+    expect_row(type, one_infinite, Values(200, 0), 0);
+  }
+  expect_row(f16, Values(64, 65504), Values(64, 0), 0);
+  expect_row(f64, Values(4, 1e308), Values(4, 0), 1e-15);
+  expect_row(f64, {0, 1e308}, {1, -715}, 1e-11);
+}
+
+TEST(MergeAttention, StaysAccurateOverAMillionParts) {
+  const int64_t parts = target().traits.emulated ? 1 << 15 : 1 << 20;
+  Values rising = counting(parts);
+  for (double& lse : rising) lse /= static_cast<double>(parts);
+  expect_row(f32, Values(parts, 0.1), Values(parts, 0), 1e-6);
+  expect_row(f32, rising, rising, 1e-6);
+}
+
 }  // namespace
 }  // namespace eaves::test

@@ -1,65 +1,78 @@
-// merge_attention: a thread takes one pack of a row, and neighbouring lanes share the parts when rows are few.
+// merge_attention: a thread takes a pack of a row's features, and some of the parts. The weights are
+// normalised before they meet a value, so no sum overflows. Every rounding is written out and their order
+// depends on the number of parts alone, so a row's bits depend neither on its batch nor on its layout.
 
 #include <vector>
 
+#include "cuda/attention/plan.h"
 #include "cuda/engine/reduce/reduce.cuh"
 #include "problem/softmax.h"
 
 namespace eaves::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-/// The parts that a thread has in flight: a listed one takes more registers to find.
-template <bool Stacked>
-constexpr int kUnroll = Stacked ? 8 : 4;
 /// The part table that travels as a kernel parameter. A longer one is first copied to scratch memory.
-constexpr int kTableWords = 320;
+template <bool General>
+constexpr int kTableWords = General ? 320 : 64;
 
 /// A stack's record in the table; the strides of its value and lse along each row axis follow, innermost first.
+/// All the strides of values and lse count bytes, but those in MergeArgs::rows.
 enum Field : std::uint8_t { kValue, kLse, kType, kFeatureStride, kRowStrides };
 
+/// Without `General`, each thread has one batch of parts, and a feature's number and stride fit 32 bits.
+template <bool General>
 struct MergeArgs {
   Output out;
   void* out_lse;
   int64_t out_feature_stride;
-  int64_t packs;
+  int64_t features;
   int64_t row_count;
   int64_t parts;
   bool listed;
-  int64_t depth_stride[2];
-  /// The natural logarithm of the base.
-  double unit;
-  int part_lanes_log2;
-  SmallDivisor pack_lanes;
+  bool base_two;
+  bool out_aligned;
+  MergeLayout layout;
+  int part_threads_log2;
+  SmallDivisor pack_threads;
   int rows_per_block;
+  int64_t depth_stride[2];
   const int64_t* long_table;
-  int64_t table[kTableWords];
+  int64_t table[kTableWords<General>];
   Indexer<2> rows;
 };
 
 /// One row of one part.
 struct PartRow {
-  Input value;
-  const void* lse;
+  const std::byte* value;
+  const std::byte* lse;
+  DType type;
   int64_t feature_stride;
-  Offsets<2> offsets;
 
-  EAVES_DEVICE PartRow(const MergeArgs& args, int64_t stack, int64_t row) : offsets{} {
-    const int64_t* record = (args.long_table != nullptr ? args.long_table : args.table) +
-                            stack * (kRowStrides + 2 * args.rows.rank);
-    value = {std::bit_cast<const void*>(record[kValue]), static_cast<DType>(record[kType])};
-    lse = std::bit_cast<const void*>(record[kLse]);
-    feature_stride = record[kFeatureStride];
+  static EAVES_DEVICE PartRow find(const int64_t* record, const Indexer<2>& rows, int64_t row) {
+    PartRow part{std::bit_cast<const std::byte*>(record[kValue]), std::bit_cast<const std::byte*>(record[kLse]),
+                 static_cast<DType>(record[kType]), record[kFeatureStride]};
 #pragma unroll 1
-    for (int i = 0; i < args.rows.rank; ++i) {
+    for (int i = 0; i < rows.rank; ++i) {
       const auto [outer, position] =
-          i + 1 < args.rows.rank ? args.rows.axis[i].size.divide(row) : Divisor::Result{0, row};
-      offsets[0] += position * record[kRowStrides + 2 * i];
-      offsets[1] += position * record[kRowStrides + 2 * i + 1];
+          i + 1 < rows.rank ? rows.axis[i].size.divide(row) : Divisor::Result{0, row};
+      part = part.moved(position, record + kRowStrides + 2 * i);
       row = outer;
     }
+    return part;
+  }
+
+  [[nodiscard]] EAVES_DEVICE PartRow moved(int64_t steps, const int64_t* strides) const {
+    return {value + steps * strides[0], lse + steps * strides[1], type, feature_stride};
   }
 };
+
+/// One instruction, where the feature and its stride in bytes have 32 bits.
+template <class Index, class V>
+EAVES_DEVICE V* at_feature(V* row, Index feature, int64_t stride) {
+  using Byte = std::conditional_t<std::is_const_v<V>, const std::byte, std::byte>;
+  return reinterpret_cast<V*>(reinterpret_cast<Byte*>(row) +
+                              static_cast<int64_t>(uint64_t{feature} * static_cast<Index>(stride)));
+}
 
 /// Calls body(std::type_identity<V>{}) for an array's type, where T is the widest in the problem.
 template <class T, class Body>
@@ -71,117 +84,186 @@ EAVES_DEVICE void switch_value(DType type, Body&& body) {
   }
 }
 
-template <class T, int N>
-struct Merged {
-  using C = Compute<T>;
-  Partial<C> weights{-kInfinity<C>, 0};
-  Values<C, N> sums{};
+/// One pack of each of a few parts. A narrower type than T fills the low words.
+template <class T, int N = kLanes<T>>
+struct PartBatch {
+  PartRow parts[kMergeBatch];
+  Pack<T> packs[kMergeBatch]{};
 
-  EAVES_DEVICE void raise_peak(C peak, C unit) {
-    const C factor = fast_exp((weights.peak - shift_for(peak)) * unit);
-    weights = {peak, weights.total * factor};
+  /// Takes load_pack(row, feature stride) from the first `count` parts.
+  template <class Load>
+  EAVES_DEVICE void load_packs(int count, Load load_pack) {
 #pragma unroll
-    for (C& sum : sums) sum *= factor;
+    for (int u = 0; u < kMergeBatch; ++u) {
+      switch_value<T>(parts[u].type, [&]<class V>(std::type_identity<V>) {
+        if (u >= count) return;
+        const Pack<V, N> pack = load_pack(reinterpret_cast<const V*>(parts[u].value), parts[u].feature_stride);
+        std::memcpy(&packs[u], &pack, sizeof(pack));
+      });
+    }
   }
 
-  /// Adds the parts first, first + step, and so on, as far as one batch of them exists.
-  template <bool Stacked>
-  EAVES_DEVICE void add(const MergeArgs& args, int64_t row, int64_t pack, int64_t first, int step) {
-    constexpr int U = kUnroll<Stacked>;
-    const int count = at_most(args.parts - first, U * step);
-    Values<C, U> lse;
-    Pack<T, N> raw[U]{};
-    DType types[U]{};
-    PartRow part(args, 0, row);
-    part.offsets[0] += first * args.depth_stride[0];
-    part.offsets[1] += first * args.depth_stride[1];
+  template <class C>
+  [[nodiscard]] EAVES_DEVICE Values<C, N> weighted_sum(const Values<C, kMergeBatch>& weights, C inverse) const {
+    Values<C, N> sums{};
 #pragma unroll
-    for (int u = 0; u < U; ++u) {
-      const bool exists = u * step < count;
-      if (!Stacked && exists && args.listed) part = PartRow(args, first + u * step, row);
-      lse[u] = exists ? static_cast<const C*>(part.lse)[part.offsets[1]] : -kInfinity<C>;
-      types[u] = part.value.type;
-      switch_value<T>(part.value.type, [&]<class V>(std::type_identity<V>) {
-        if (!exists || pack >= args.packs) return;
-        const auto loaded = load<V, N>(static_cast<const V*>(part.value.data) + part.offsets[0] +
-                                       pack * (N > 1 ? N : part.feature_stride));
+    for (int u = 0; u < kMergeBatch; ++u) {
+      if (weights[u] < 0) continue;
+      switch_value<T>(parts[u].type, [&]<class V>(std::type_identity<V>) {
+        Pack<V, N> pack;
+        std::memcpy(&pack, &packs[u], sizeof(pack));
+        const auto values = widen(pack);
 #pragma unroll
-        for (int w = 0; w < Pack<V, N>::kWords; ++w) raw[u].word[w] = loaded.word[w];
-      });
-      part.offsets[0] += step * args.depth_stride[0];
-      part.offsets[1] += step * args.depth_stride[1];
-    }
-    const auto unit = static_cast<C>(args.unit);
-    C peak = weights.peak;
-#pragma unroll
-    for (const C value : lse) peak = std::isinf(value) ? peak : max_or_nan(peak, value);
-    raise_peak(peak, unit);
-#pragma unroll
-    for (int u = 0; u < U; ++u) {
-      if (std::isinf(lse[u])) continue;
-      const C weight = fast_exp((lse[u] - peak) * unit);
-      weights.total += weight;
-      switch_value<T>(types[u], [&]<class V>(std::type_identity<V>) {
-        Pack<V, N> loaded;
-#pragma unroll
-        for (int w = 0; w < Pack<V, N>::kWords; ++w) loaded.word[w] = raw[u].word[w];
-        const auto values = widen(loaded);
-#pragma unroll
-        for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
+        for (int i = 0; i < N; ++i) sums[i] = std::fma(weights[u] * inverse, values[i], sums[i]);
       });
     }
+    return sums;
   }
 };
 
-template <class T, int N, bool Stacked>
-__global__ void __launch_bounds__(kThreads, kWidth<T> == 8 ? 2 : 3)
-    merge_parts(const __grid_constant__ MergeArgs args) {
+/// The bounds leave 128 registers to the wider kernels and 80 to the others, which do not spill (sm_90).
+template <class T, bool General>
+__global__ void __launch_bounds__(General || kWidth<T> == 8 ? kMergeThreads : 768, 1)
+    merge_parts(const __grid_constant__ MergeArgs<General> args) {
   using C = Compute<T>;
-  const int part_lanes = 1 << args.part_lanes_log2;
-  const int part_lane = thread_index() & (part_lanes - 1);
-  const auto [local_row, pack_lane] = args.pack_lanes.divide(thread_index() >> args.part_lanes_log2);
+  using Index = std::conditional_t<General, uint64_t, uint32_t>;
+  // Only whole batches are added in f64, which keeps a million parts accurate and changes nothing for one.
+  using Sum = std::conditional_t<General, double, C>;
+  constexpr int N = kLanes<T>;
+  // Neighbouring lanes take neighbouring packs, and the lane's high bits choose the parts.
+  const int part_threads = 1 << args.part_threads_log2;
+  const int spacing = kWarp >> args.part_threads_log2;
+  const Index first_part = threadIdx.x % kWarp * part_threads / kWarp;
+  const auto [local_row, first_pack] =
+      args.pack_threads.divide(static_cast<int>(threadIdx.x / kWarp * spacing + (threadIdx.x & (spacing - 1))));
   const int64_t row = block_index() * args.rows_per_block + local_row;
   const bool exists = local_row < args.rows_per_block && row < args.row_count;
-  const auto unit = static_cast<C>(args.unit);
+  const auto parts = static_cast<Index>(exists ? args.parts : 0);
+  const PartRow stack = PartRow::find(args.table, args.rows, row);
+  const auto find_part = [&](Index part) {
+    if (!args.listed) return stack.moved(part, args.depth_stride);
+    const int64_t* table = General && args.long_table != nullptr ? args.long_table : args.table;
+    return PartRow::find(table + part * (kRowStrides + 2 * args.rows.rank), args.rows, row);
+  };
+  PartBatch<T> batch;
+  int batch_size = 0;
+  const auto find_batch = [&](Index start) {
+    batch_size =
+        std::min<Index>((parts - start + part_threads - 1) >> args.part_threads_log2, Index{kMergeBatch});
+    // A missing part repeats the one before, so that loads by element need no condition.
+#pragma unroll
+    for (int u = 0; u < kMergeBatch; ++u) {
+      batch.parts[u] = u < batch_size ? find_part(start + u * part_threads)
+                       : u > 0        ? batch.parts[u - 1]
+                                      : stack;
+    }
+  };
+  const auto for_each_later_lse = [&](auto visit) {
+#pragma unroll 1
+    for (Index part = first_part + kMergeBatch * part_threads; General && part < parts; part += part_threads)
+      visit(*reinterpret_cast<const C*>(find_part(part).lse));
+  };
+  if (!General) find_batch(first_part);
+  const Offsets<2> offsets = args.rows(exists ? row : 0);
+  const int64_t out_offset = settled(offsets[MergeProblem::kValue]);
+  C* out_lse = settled(static_cast<C*>(args.out_lse) + offsets[MergeProblem::kLse]);
+  const auto features = static_cast<Index>(args.features);
+  const bool spread = args.layout == MergeLayout::ragged;
+  const int gap = spread ? args.pack_threads.value() : 1;
+  const auto across_parts = [&]<std::size_t M>(Values<C, M> values, auto op) {
+#pragma unroll 1
+    for (int bit = spacing; bit < kWarp; bit *= 2) {
+      for (C& value : values) value = op(value, __shfl_xor_sync(kWholeWarp, value, bit));
+    }
+    return values;
+  };
+  Partial<C> all{-kInfinity<C>, 0};
+  // Negative for an empty part, whose values may be anything. Not fast_exp: a subnormal weight still counts
+  // against a large value.
+  const auto weight_of = [&](C lse) {
+    const C weight = std::exp2(rounded_product(lse - all.peak, args.base_two ? 1 : std::numbers::log2e_v<C>));
+    return std::isinf(lse) ? -1 : weight;
+  };
+  C inverse = 0;
+  Values<C, kMergeBatch> weights;
   begin_kernel();
   admit_next_kernel();
 
-  Merged<T, N> merged;
+  // Every thread runs the first batch of each pass, for the sake of its warp's shuffles.
+  Index done = 0;
 #pragma unroll 1
-  for (int64_t base = 0; base == 0 || base < args.packs; base += args.pack_lanes.value()) {
-    const int64_t pack = base + pack_lane;
-    merged = {};
+  do {
+    const Index first = done + first_pack * (spread ? 1 : N);
+    Values<Sum, N> sums{};
+    Index start = first_part;
 #pragma unroll 1
-    for (int64_t part = part_lane; exists && part < args.parts; part += kUnroll<Stacked> * part_lanes) {
-      merged.template add<Stacked>(args, row, pack, part, part_lanes);
-    }
-    if (part_lanes > 1) {
-      merged.raise_peak(reduce_lanes(merged.weights.peak, Max{}, part_lanes), unit);
-      merged.weights.total = reduce_lanes(merged.weights.total, Plus{}, part_lanes);
+    do {
+      if (General) find_batch(start);
 #pragma unroll
-      for (C& sum : merged.sums) sum = reduce_lanes(sum, Plus{}, part_lanes);
-    }
-    if (!exists || part_lane != 0 || pack >= args.packs) continue;
-    const C inverse = merged.weights.inverse();
+      for (int u = 0; (General || done == 0) && u < kMergeBatch; ++u)
+        weights[u] = u < batch_size ? *reinterpret_cast<const C*>(batch.parts[u].lse) : -kInfinity<C>;
+      if (args.layout == MergeLayout::aligned) {
+        batch.load_packs(first < features ? batch_size : 0, [&]<class V>(const V* values, int64_t /*stride*/) {
+          return load<V, N>(values + first);
+        });
+      } else if (first < features && batch_size > 0) {
+        batch.load_packs(kMergeBatch, [&]<class V>(const V* values, int64_t stride) {
+          Pack<V, N> pack{};
 #pragma unroll
-    for (C& sum : merged.sums) sum *= inverse;
+          for (int i = 0; i < N; ++i)
+            pack.insert(i, load_bits(at_feature(values, std::min(first + i * gap, features - 1), stride)));
+          return pack;
+        });
+      }
+      // The peak and the total each take a pass over the lse: an online softmax's roundings add up.
+      const bool measures = done == 0 && start == first_part;
+      if (measures) {
+        const auto raise_peak = [&](C lse) {
+          all.peak = std::isinf(lse) ? all.peak : max_or_nan(all.peak, lse);
+        };
+        for (const C lse : weights) raise_peak(lse);
+        for_each_later_lse(raise_peak);
+        all.peak = across_parts(std::array{all.peak}, Max{})[0];
+      }
+      for (int u = 0; (General || done == 0) && u < kMergeBatch; ++u) weights[u] = weight_of(weights[u]);
+      if (measures) {
+        for (const C weight : weights) all.total += weight < 0 ? 0 : weight;
+        Sum total = all.total;
+        for_each_later_lse([&](C lse) { total += std::isinf(lse) ? 0 : weight_of(lse); });
+        all.total = across_parts(std::array{static_cast<C>(total)}, Plus{})[0];
+        inverse = all.inverse();
+      }
+      const auto terms = batch.weighted_sum(weights, inverse);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] += terms[i];
+    } while (General && (start += kMergeBatch * part_threads) < parts);
+    Values<C, N> merged;
+#pragma unroll
+    for (int i = 0; i < N; ++i) merged[i] = static_cast<C>(sums[i]);
+    merged = across_parts(merged, Plus{});
+    if (!exists || first_part != 0 || first >= features) continue;
     switch_value<T>(args.out.type, [&]<class V>(std::type_identity<V>) {
-      store(static_cast<V*>(args.out.data) + args.rows.offset(row, MergeProblem::kValue) +
-                pack * N * args.out_feature_stride,
-            narrow<V>(merged.sums));
+      V* out = static_cast<V*>(args.out.data) + out_offset;
+      const Pack<V, N> pack = narrow<V>(merged);
+      if (args.out_aligned && !spread) return store(out + first, pack);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        V* address = at_feature(out, first + i * gap, args.out_feature_stride);
+        if (first + i * gap < features) store_bits(address, pack.bits(i));
+      }
     });
-  }
+  } while ((done += N * args.pack_threads.value()) < features);
   __syncthreads();  // the lse may replace a part's, which the row's other threads read
-  if (exists && part_lane == 0 && pack_lane == 0) {
-    static_cast<C*>(args.out_lse)[args.rows.offset(row, MergeProblem::kLse)] =
-        merged.weights.peak + std::log(merged.weights.total) / unit;
+  if (exists && first_part == 0 && first_pack == 0) {
+    const C from_base_e = args.base_two ? std::numbers::log2e_v<C> : 1;
+    *out_lse = std::fma(std::log(all.total), from_base_e, all.peak);
   }
 }
 
 struct UploadArgs {
   int64_t* target;
   int count;
-  int64_t words[kTableWords];
+  int64_t words[kTableWords<true>];
 };
 
 /// A kernel rather than a memcpy, so that a captured graph keeps its own copy of the words.
@@ -190,27 +272,37 @@ __global__ void upload(const __grid_constant__ UploadArgs args) {
   if (thread_index() < args.count) args.target[thread_index()] = args.words[thread_index()];
 }
 
-std::vector<int64_t> table_of(const MergeProblem& problem) {
-  std::vector<int64_t> table;
-  for (const MergeProblem::Stack& stack : problem.stacks) {
-    table.insert(table.end(), {std::bit_cast<int64_t>(stack.value.data), std::bit_cast<int64_t>(stack.lse),
-                               static_cast<int64_t>(stack.value.type), stack.feature_stride});
-    for (int i = stack.rows.rank - 1; i >= 0; --i)
-      table.insert(table.end(), {stack.rows.stride[0][i], stack.rows.stride[1][i]});
-  }
-  return table;
+/// Makes one axis the innermost, so that neighbouring threads take neighbouring rows along it.
+Axes<2> with_innermost(Axes<2> rows, int axis) {
+  std::swap(rows.size[axis], rows.size[rows.rank - 1]);
+  for (auto& strides : rows.stride) std::swap(strides[axis], strides[rows.rank - 1]);
+  return rows;
 }
 
-bool moves_in_packs(const MergeProblem& problem, int lanes) {
-  const auto suits = [&](const void* data, DType type, const Axes<2>& rows, int64_t feature_stride) {
-    return feature_stride == 1 && starts_aligned(data, size_of(type), rows, MergeProblem::kValue, lanes);
-  };
-  return problem.features % lanes == 0 &&
-         suits(problem.out.data, problem.out.type, problem.rows, problem.out_feature_stride) &&
-         std::ranges::all_of(problem.stacks, [&](const MergeProblem::Stack& stack) {
-           return suits(stack.value.data, stack.value.type, stack.rows, stack.feature_stride) &&
-                  (problem.depth == 1 || stack.depth_stride[MergeProblem::kValue] % lanes == 0);
-         });
+/// The row axis whose elements lie closer than the features do, if there is one.
+std::optional<int> transposed_axis(const MergeProblem::Stack& stack) {
+  const int64_t* strides = stack.rows.stride[MergeProblem::kValue];
+  const int64_t* closest = std::ranges::min_element(strides, strides + stack.rows.rank, {},
+                                                    [](int64_t stride) { return std::abs(stride); });
+  if (*closest == 0 || std::abs(*closest) >= std::abs(stack.feature_stride)) return std::nullopt;
+  return closest - strides;
+}
+
+std::array<int64_t, 2> in_bytes(const MergeProblem::Stack& stack, int64_t value_stride, int64_t lse_stride) {
+  return {value_stride * size_of(stack.value.type), lse_stride * size_of(compute_type(stack.value.type))};
+}
+
+std::vector<int64_t> table_of(const MergeProblem& problem, int innermost) {
+  std::vector<int64_t> table;
+  for (const MergeProblem::Stack& stack : problem.stacks) {
+    table.insert(table.end(),
+                 {std::bit_cast<int64_t>(stack.value.data), std::bit_cast<int64_t>(stack.lse),
+                  static_cast<int64_t>(stack.value.type), stack.feature_stride * size_of(stack.value.type)});
+    const Axes<2> rows = with_innermost(stack.rows, innermost);
+    for (int i = rows.rank - 1; i >= 0; --i)
+      std::ranges::copy(in_bytes(stack, rows.stride[0][i], rows.stride[1][i]), std::back_inserter(table));
+  }
+  return table;
 }
 
 }  // namespace
@@ -220,49 +312,73 @@ void run(const MergeProblem& problem, const Queue& queue) {
   for (const MergeProblem::Stack& stack : problem.stacks) {
     if (stack.value.type != problem.out.type) widest = DType::f32;
   }
-  const int pack = kPackBytes / size_of(widest);
-  const int lanes = moves_in_packs(problem, pack) ? pack : 1;
+  const int lanes = kPackBytes / size_of(widest);
+  const auto in_packs = [&](const void* data, DType type, const Axes<2>& rows, int64_t feature_stride) {
+    return problem.features % lanes == 0 && feature_stride == 1 &&
+           starts_aligned(data, size_of(type), rows, MergeProblem::kValue, lanes);
+  };
+  const bool out_aligned =
+      in_packs(problem.out.data, problem.out.type, problem.rows, problem.out_feature_stride);
+  bool aligned = out_aligned;
+  // A negative stride counts as huge.
+  auto largest_index = std::max<uint64_t>(problem.features, problem.out_feature_stride);
+  for (const MergeProblem::Stack& stack : problem.stacks) {
+    aligned &= in_packs(stack.value.data, stack.value.type, stack.rows, stack.feature_stride) &&
+               (problem.depth == 1 || stack.depth_stride[MergeProblem::kValue] % lanes == 0);
+    largest_index = std::max<uint64_t>(largest_index, stack.feature_stride);
+  }
+  const auto transposed = problem.stacks.empty() ? std::nullopt : transposed_axis(problem.stacks[0]);
+  const int innermost = transposed.value_or(problem.rows.rank - 1);
+  const MergeShape shape{.rows = problem.rows.count(),
+                         .parts = std::ssize(problem.stacks) * problem.depth,
+                         .packs = ceil_div(problem.features, lanes),
+                         .layout = aligned      ? MergeLayout::aligned
+                                   : transposed ? MergeLayout::transposed
+                                                : MergeLayout::ragged};
+  const MergePlan plan = plan_merge(shape, queue.info());
 
-  MergeArgs args{};
-  args.out = problem.out;
-  args.out_lse = problem.out_lse;
-  args.out_feature_stride = problem.out_feature_stride;
-  args.packs = problem.features / lanes;
-  args.row_count = problem.rows.count();
-  args.parts = std::ssize(problem.stacks) * problem.depth;
-  args.listed = problem.stacks.size() != 1;
-  if (!args.listed) std::ranges::copy(problem.stacks[0].depth_stride, args.depth_stride);
-  args.unit = problem.base_two ? std::numbers::ln2 : 1.0;
-  args.rows = Indexer(problem.rows);
-
-  const int pack_lanes = static_cast<int>(std::clamp<int64_t>(args.packs, 1, kThreads));
-  const int64_t to_fill = int64_t{2} * kThreads * queue.info().multiprocessors / (args.row_count * pack_lanes);
-  const int most_lanes =
-      std::min(int{kWarp}, static_cast<int>(std::bit_floor(static_cast<unsigned>(kThreads / pack_lanes))));
-  const int part_lanes =
-      power_of_two(std::min(to_fill, ceil_div<int64_t>(args.parts, kUnroll<false>)), 1, most_lanes);
-  args.part_lanes_log2 = log2_of(part_lanes);
-  args.pack_lanes = SmallDivisor(pack_lanes);
-  args.rows_per_block = kThreads / part_lanes / pack_lanes;
-
-  const std::vector<int64_t> table = table_of(problem);
-  const Scratch long_table(queue, table.size() > kTableWords ? table.size() * sizeof(int64_t) : 0);
-  args.long_table = long_table.as<int64_t>();
-  if (args.long_table == nullptr) std::ranges::copy(table, args.table);
-  for (int64_t first = 0; args.long_table != nullptr && first < std::ssize(table); first += kTableWords) {
+  constexpr int kWords = kTableWords<true>;
+  const std::vector<int64_t> table = table_of(problem, innermost);
+  const Scratch long_table(queue, table.size() > kWords ? table.size() * sizeof(int64_t) : 0);
+  for (int64_t first = 0; table.size() > kWords && first < std::ssize(table); first += kWords) {
     UploadArgs words{long_table.as<int64_t>() + first,
-                     static_cast<int>(std::min<int64_t>(kTableWords, std::ssize(table) - first)),
+                     static_cast<int>(std::min<int64_t>(kWords, std::ssize(table) - first)),
                      {}};
     std::copy_n(table.begin() + first, words.count, words.words);
-    launch(upload, {1, kTableWords}, queue, words);
+    launch(upload, {1, kWords}, queue, words);
   }
 
-  const auto in_packs = with_float(widest, [&]<class T>(std::type_identity<T>) {
-    return args.listed ? merge_parts<T, kLanes<T>, false> : merge_parts<T, kLanes<T>, true>;
-  });
-  const auto in_elements = widest == DType::f64 ? merge_parts<double, 1, false> : merge_parts<float, 1, false>;
-  launch(lanes > 1 ? in_packs : in_elements, {ceil_div<int64_t>(args.row_count, args.rows_per_block), kThreads},
-         queue, args);
+  const auto launch_as = [&]<bool General>(std::bool_constant<General>) {
+    MergeArgs<General> args{.out = problem.out,
+                            .out_lse = problem.out_lse,
+                            .out_feature_stride = problem.out_feature_stride * size_of(problem.out.type),
+                            .features = problem.features,
+                            .row_count = shape.rows,
+                            .parts = shape.parts,
+                            .listed = problem.stacks.size() != 1,
+                            .base_two = problem.base_two,
+                            .out_aligned = out_aligned,
+                            .layout = shape.layout,
+                            .part_threads_log2 = log2_of(plan.part_threads),
+                            .pack_threads = SmallDivisor(plan.pack_threads),
+                            .rows_per_block = plan.rows_per_block,
+                            .depth_stride = {},
+                            .long_table = long_table.as<int64_t>(),
+                            .table = {},
+                            .rows = Indexer(with_innermost(problem.rows, innermost))};
+    if (args.long_table == nullptr) std::ranges::copy(table, args.table);
+    if (!args.listed) {
+      const MergeProblem::Stack& stack = problem.stacks[0];
+      std::ranges::copy(in_bytes(stack, stack.depth_stride[0], stack.depth_stride[1]), args.depth_stride);
+    }
+    with_float(widest, [&]<class T>(std::type_identity<T>) {
+      launch(merge_parts<T, General>, plan.grid, queue, args);
+    });
+  };
+  const bool small_indices = largest_index < std::numeric_limits<uint32_t>::max() / sizeof(double);
+  if (plan.one_batch && table.size() <= kTableWords<false> && small_indices)
+    return launch_as(std::false_type{});
+  launch_as(std::true_type{});
 }
 
 }  // namespace eaves::cuda
