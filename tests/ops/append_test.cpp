@@ -145,5 +145,45 @@ TEST(AppendKv, RefusesBadArguments) {
                               with(&Appending::k_cache, Cache{c.output("k_cache", f16, {2, 2, 1, 1})}));
 }
 
+/// (tokens, heads, features) that lie dense, shifted off 16 bytes, or with the tokens innermost.
+Array draw_view(Case& c, const std::string& name, DType type, int64_t tokens, int64_t heads, int64_t features) {
+  const int64_t columns = heads * features;
+  const int kind = c.note(name + ": 0 dense, 1 shifted, 2 transposed", c.pick({0, 1, 2}));
+  const Array flat = c.in_out(name, type, {tokens * (columns + (kind == 1 ? 8 : 0))});
+  const Array matrix = kind == 0   ? flat.split_into({tokens, columns})
+                       : kind == 1 ? flat.split_into({tokens, columns + 8}).slice(1, c.integer(1, 7), columns)
+                                   : flat.split_into({columns, tokens}).permuted({1, 0});
+  return matrix.split_into({tokens, heads, features});
+}
+
+TEST(RopeAppend, TakesLargeOddShiftedAndTransposedViews) {
+  for_cases(12, [](Case& c) {
+    const DType type = c.pick(kFloats);
+    const int64_t features = c.pick({24, 37, 128, 1027});
+    const int64_t heads = c.pick({1, 3});
+    const int64_t tokens = (target().traits.emulated ? 8000 : 500000) / (heads * features) + c.integer(1, 9);
+    const Shape cache_shape{tokens / 16 + 1, 16, heads, features};
+    const Shape order = c.permutation(cache_shape[0] * 16);
+    const auto [k_type, v_type] = draw_cache_types(c, type);
+    const Appending a{.k = draw_view(c, "k", type, tokens, heads, features),
+                      .v = draw_view(c, "v", type, tokens, heads, features),
+                      .k_cache = Cache::draw(c, "k_cache", k_type, type, cache_shape),
+                      .v_cache = Cache::draw(c, "v_cache", v_type, type, cache_shape),
+                      .slots = c.given("slots", i64, {tokens}, Values(order.begin(), order.begin() + tokens))};
+    const Array q = draw_view(c, "q", type, tokens, heads, features);
+    const Array out = c.chance(0.3) ? q : draw_view(c, "out", type, tokens, heads, features);
+    const RopeFrequencies frequencies(static_cast<int>(std::min<int64_t>(128, features / 4 * 4)));
+    const Array positions = draw_positions(c, frequencies, {tokens}, type);
+    const Angles angles = exact_angles(frequencies, positions, {tokens}, type);
+    const Expected queries = rotated(q, angles, false);
+    expect_appended(c, a, rotated(a.k, angles, false), [&](const Context& context) {
+      rope_append(q.in(), a.k.in(), a.v.in(), frequencies, positions.in(), a.k_cache.array.out(),
+                  a.v_cache.array.out(), a.slots.in(), out.out(),
+                  {.k_scale = a.k_cache.option, .v_scale = a.v_cache.option}, context);
+    });
+    c.expect_within(out, queries);
+  });
+}
+
 }  // namespace
 }  // namespace eaves::test

@@ -240,5 +240,21 @@ TEST(Rope, RefusesBadArguments) {
   c.expect_refusal<TypeError>("rope_at: positions ", rotating_at(q, RopeFrequencies(8), table.select(1, 0)));
 }
 
+TEST(Rope, KeepsTheWholeRange) {
+  // The second size is rotated in tiles.
+  for (const int64_t tokens : {int64_t{1}, target().traits.emulated ? 256 : int64_t{1} << 18}) {
+    for (const DType type : {bf16, f32}) {
+      Case c;
+      const Array q = c.in_out("q", type, {tokens, 1, 8});
+      const Values row{0x1.8p127, 0x1p-130, 0x1p-126, 0x1p127, 0x1.8p127, 0x3p-130, 0x1p-126, 0x1p-131};
+      for (int i = 0; i < 8; ++i) q.select(2, i).fill(row[i]);
+      const Array half = c.given("cos and sin", f32, {1, 4}, Values(4, 0.5)).broadcast_to({tokens, 4});
+      c.run(rotating(q, half, half));
+      const Values result{0, -0x1p-130, 0, 0x1p126, 0x1.8p127, 0x1p-129, 0x1p-126, 0x1p126};
+      for (int i = 0; i < 8; ++i) c.expect(q.select(2, i), Values(tokens, result[i]));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace eaves::test

@@ -27,9 +27,9 @@ __global__ void __launch_bounds__(kRopeThreads)
   const auto [batch, token] = work.tokens.divide(flat_token);
   const int64_t head = head_group * kHeadsPerThread;
   const int heads = batch < args.tokens.batches ? at_most(array.heads - head, kHeadsPerThread) : 0;
-  const bool turns = unit < array.pairs;
-  const int64_t feature = !turns ? array.pairs + unit : args.tokens.interleaved ? 2 * unit : unit;
-  const int64_t gap = !turns ? 0 : args.tokens.interleaved ? 1 : array.pairs;
+  const bool rotates = unit < array.pairs;
+  const int64_t feature = !rotates ? array.pairs + unit : args.tokens.interleaved ? 2 * unit : unit;
+  const int64_t gap = !rotates ? 0 : args.tokens.interleaved ? 1 : array.pairs;
   const T* in = static_cast<const T*>(array.in) + batch * array.in_strides.batch +
                 token * array.in_strides.token + head * array.in_strides.head +
                 feature * array.in_strides.feature;
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kRopeThreads)
       batch * array.out_strides.batch + head * array.out_strides.head + feature * array.out_strides.feature;
   const bool quantised = array.out.type != dtype_of<T>;
 
-  // All that can be is worked out while the kernel ahead still runs. Heads past the last repeat it, and a
+  // Addresses are formed before the wait for the previous kernel. Heads past the last repeat it, and a
   // feature that passes through is its own partner, so that no access has a condition.
   const T* from[2][kHeadsPerThread];
   int64_t to[2][kHeadsPerThread];
@@ -50,17 +50,19 @@ __global__ void __launch_bounds__(kRopeThreads)
       to[side][i] = settled(origin + own * array.out_strides.head + side * gap * array.out_strides.feature);
     }
   }
-  const auto angle_place = args.angles.template locate<1>(batch, token, turns ? unit : 0);
+  const auto angle_place = args.angles.template locate<1>(batch, rotates ? unit : 0);
+  const int64_t position_offset = settled(args.tokens.position_offset(batch, token, angle_place.section(0)));
   if (heads == 0) return;
   begin_kernel();
   admit_next_kernel();
 
   const int64_t slot = args.tokens.slot_of(array, token);
-  typename Angles::template Fetched<C, 1> fetched;
-  if (turns) fetched = args.angles.template fetch<T, 1>(angle_place);
+  const int64_t position = rotates ? args.tokens.position_at(position_offset, token) : 0;
   Pack<T, 1> elements[2][kHeadsPerThread];
 #pragma unroll
   for (int i = 0; i < 2 * kHeadsPerThread; ++i) elements[i % 2][i / 2] = load<T, 1>(from[i % 2][i / 2]);
+  typename Angles::template Fetched<C, 1> fetched;
+  if (rotates) fetched = args.angles.template fetch<T, 1>(angle_place, {position});
   const int64_t place = args.tokens.out_offset(array, slot);
   if (place == Tokens::kSkipped) return;
 
@@ -69,7 +71,7 @@ __global__ void __launch_bounds__(kRopeThreads)
     for (int i = 0; i < kHeadsPerThread; ++i)
       store_bits(static_cast<U*>(array.out.data) + place + to[side][i], pack.bits(i));
   };
-  if (!turns && !quantised) {
+  if (!rotates && !quantised) {
 #pragma unroll
     for (int i = 0; i < kHeadsPerThread; ++i)
       store(static_cast<T*>(array.out.data) + place + to[0][i], elements[0][i]);
@@ -83,10 +85,10 @@ __global__ void __launch_bounds__(kRopeThreads)
     a[i] = widen(elements[0][i])[0];
     b[i] = widen(elements[1][i])[0];
   }
-  if (turns) {
+  if (rotates) {
     const Angle<C> angle = args.angles.template resolve<T, 1>(fetched)[0];
 #pragma unroll
-    for (int i = 0; i < kHeadsPerThread; ++i) angle.turn(a[i], b[i]);
+    for (int i = 0; i < kHeadsPerThread; ++i) angle.rotate(a[i], b[i]);
   }
   if (!quantised) {
     write(0, narrow<T>(a));
@@ -97,7 +99,7 @@ __global__ void __launch_bounds__(kRopeThreads)
   for (C& value : b) value /= scale;
   switch_fp8(array.out.type, [&]<class Fp8>(std::type_identity<Fp8>) {
     write(0, narrow<Fp8>(a));
-    if (turns) write(1, narrow<Fp8>(b));
+    if (rotates) write(1, narrow<Fp8>(b));
   });
 }
 

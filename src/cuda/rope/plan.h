@@ -1,27 +1,37 @@
 #pragma once
 
+#include <iosfwd>
 #include <optional>
 
 #include "cuda/plan/device_info.h"
 #include "cuda/plan/integers.h"
+#include "problem/rope.h"
 
 namespace eaves::cuda {
 
 inline constexpr int kRopeThreads = 128;
-/// A thread of the tiled kernel turns up to so many couples, each two neighbouring pairs of one token.
-inline constexpr int kCouplesPerThread = 2;
+/// With more blocks on a multiprocessor, the accesses in flight spread over more DRAM pages (H100).
+inline constexpr int kRopeResidentBlocks = 8;
+
+/// The axes of an array, innermost first.
+enum class HeadOrder : std::uint8_t { feature_head_token, feature_token_head, token_feature_head };
+
+HeadOrder order_of(const HeadStrides& strides);
 
 /// One of q, k and v, as (batches, tokens, heads) rows.
 struct RopeShape {
   int64_t batches;
   int64_t tokens;
   int64_t heads;
-  int64_t row_bytes;
+  int64_t features;
+  int width;
   int64_t pairs;
   /// Whether a token has the same angles in every batch.
   bool shared_angles;
-  /// Whether the input keeps a token's heads together, rather than a head's tokens.
-  bool heads_inner;
+  HeadOrder in;
+  HeadOrder out;
+  /// Whether every row of the input starts on a pack.
+  bool aligned = true;
 };
 
 /// The box of rows that one block stages in shared memory. Its batches and heads share their angles.
@@ -29,15 +39,21 @@ struct RopeTile {
   int batches;
   int tokens;
   int heads;
+  /// The packs from one staged row to the next.
+  int pitch = 0;
+  /// Where the rows start in shared memory. Before them lie their addresses, and their tokens' positions.
+  int offset = 0;
+  int shared_bytes = 0;
+
+  [[nodiscard]] constexpr int rows() const { return batches * tokens * heads; }
 };
 
 /// Nothing for rows that a tile cannot take.
 std::optional<RopeTile> plan_rope_tile(const RopeShape& shape, const DeviceInfo& device);
 
-/// The shared memory to ask for, which also limits the blocks on a multiprocessor.
-int rope_shared_bytes(int64_t needed, const DeviceInfo& device);
-
 /// Whether a call on so many elements is long enough to repay the tiles' longer path.
 bool worth_rope_tiles(int64_t elements, const DeviceInfo& device);
+
+std::ostream& operator<<(std::ostream& stream, const RopeTile& tile);
 
 }  // namespace eaves::cuda

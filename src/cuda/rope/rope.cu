@@ -27,8 +27,7 @@ template <class Problem>
 void rotate_by_phases(const Problem& problem, bool backward, std::span<const HeadArray> arrays,
                       const Tokens& tokens, const Queue& queue) {
   const auto with_capacity = [&]<int Capacity>(std::integral_constant<int, Capacity>) {
-    rotate(problem.type, arrays, tokens,
-           PhaseAngles<Capacity>(problem.phases, problem.pairs, problem.positions, backward), queue);
+    rotate(problem.type, arrays, tokens, PhaseAngles<Capacity>(problem.phases, problem.pairs, backward), queue);
   };
   if (problem.pairs <= kUsualRotaryPairs)
     return with_capacity(std::integral_constant<int, kUsualRotaryPairs>{});
@@ -51,6 +50,8 @@ struct TableFill {
   Output sin;
   int64_t cos_pair_stride;
   int64_t sin_pair_stride;
+  Input positions;
+  int64_t section_stride;
   int64_t count;
   Divisor pairs;
   Indexer<3> rows;
@@ -64,8 +65,10 @@ __global__ void __launch_bounds__(kRopeThreads) fill_table(const __grid_constant
   if (index >= args.count) return;
   const auto [row, pair] = args.pairs.divide(index);
   const Offsets<3> offsets = args.rows(row);
-  const auto place = args.angles.locate<1>(0, offsets[RopeTableProblem::kPositions], pair);
-  const auto angle = args.angles.resolve<double, 1>(args.angles.fetch<double, 1>(place))[0];
+  const auto place = args.angles.locate<1>(0, pair);
+  const int64_t position = load_index(
+      args.positions, offsets[RopeTableProblem::kPositions] + place.section(0) * args.section_stride);
+  const auto angle = args.angles.resolve<double, 1>(args.angles.fetch<double, 1>(place, {position}))[0];
   store_as(args.cos, offsets[RopeTableProblem::kCos] + pair * args.cos_pair_stride, angle.cos);
   store_as(args.sin, offsets[RopeTableProblem::kSin] + pair * args.sin_pair_stride, angle.sin);
 }
@@ -73,7 +76,7 @@ __global__ void __launch_bounds__(kRopeThreads) fill_table(const __grid_constant
 }  // namespace
 
 void run(const RopeProblem& problem, const Queue& queue) {
-  const Tokens tokens{problem.batches, problem.tokens, problem.interleaved};
+  const Tokens tokens{problem.batches, problem.tokens, problem.interleaved, problem.positions};
   const HeadArray arrays[] = {rotated(problem.q, problem.type, problem.features, problem.pairs),
                               rotated(problem.k, problem.type, problem.features, problem.pairs)};
   if (problem.phases.turns != nullptr)
@@ -85,6 +88,7 @@ void run(const AppendProblem& problem, const Queue& queue) {
   const Tokens tokens{.batches = 1,
                       .count = problem.tokens,
                       .interleaved = problem.interleaved,
+                      .positions = problem.positions,
                       .slots = problem.slots,
                       .slots_stride = problem.slots_stride,
                       .capacity = problem.pages * problem.page_size,
@@ -97,17 +101,17 @@ void run(const AppendProblem& problem, const Queue& queue) {
 
 void run(const RopeTableProblem& problem, const Queue& queue) {
   const int64_t count = problem.rows.count() * problem.pairs;
-  // A position's offset serves as its token.
-  const Positions positions{problem.positions, problem.section_stride, 0, 1};
   launch(fill_table, {ceil_div(count, kRopeThreads), kRopeThreads}, queue,
          {{problem.cos, problem.type},
           {problem.sin, problem.type},
           problem.cos_pair_stride,
           problem.sin_pair_stride,
+          problem.positions,
+          problem.section_stride,
           count,
           Divisor(problem.pairs),
           Indexer<3>(problem.rows),
-          {problem.phases, problem.pairs, positions, false}});
+          {problem.phases, problem.pairs, false}});
 }
 
 }  // namespace eaves::cuda

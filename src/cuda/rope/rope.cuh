@@ -31,10 +31,20 @@ struct Tokens {
   int64_t batches;
   int64_t count;
   bool interleaved;
+  Positions positions;
   Input slots = {};
   int64_t slots_stride = 0;
   int64_t capacity = 0;
   Divisor page_size = {};
+
+  [[nodiscard]] EAVES_DEVICE int64_t position_offset(int64_t batch, int64_t token, int section) const {
+    return section * positions.section_stride + batch * positions.batch_stride + token * positions.token_stride;
+  }
+
+  /// Without positions, a token's is its number.
+  [[nodiscard]] EAVES_DEVICE int64_t position_at(int64_t offset, int64_t token) const {
+    return positions.array.data != nullptr ? load_index(positions.array, offset) : token;
+  }
 
   [[nodiscard]] EAVES_DEVICE int64_t slot_of(const HeadArray& array, int64_t token) const {
     return array.cached ? load_index(slots, token * slots_stride) : token;

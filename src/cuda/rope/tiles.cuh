@@ -1,71 +1,33 @@
 #pragma once
 
-// RoPE on rows of whole aligned packs. They pass through shared memory, so the pairs may lie anywhere in them.
+// RoPE for large calls: a block stages a tile of rows in shared memory, rotates it there and writes it. So
+// the pairs may lie anywhere in a row, and the input and output may differ in layout and alignment.
 
-#include "cuda/rope/rope.cuh"
+#include "cuda/rope/staging.cuh"
 
 namespace eaves::cuda {
 
-/// A tile's rows in global memory, in packs from the first.
-struct TileStrides {
-  int batch;
-  int token;
-  int head;
-  bool heads_inner;
-};
-
-/// An array cut into tiles. Shared memory holds the offsets of a tile's tokens in the output, and then the
-/// tile as (batch, head, token, pack).
 struct TiledArray {
   HeadArray array;
-  /// Along heads and tokens, in the order of the input's memory.
-  Divisor inner_tiles;
-  Divisor outer_tiles;
-  int batches;
-  SmallDivisor tokens;
-  SmallDivisor heads;
-  SmallDivisor packs;
-  int couples;
-  SmallDivisor by_couples;
-  TileStrides in_strides;
-  TileStrides out_strides;
+  Extent in_extent;
+  /// Whether neighbouring blocks differ in their heads, rather than their tokens.
+  bool heads_inner;
+  SmallDivisor inner_tiles;
+  SmallDivisor outer_tiles;
+  RopeTile tile;
+  /// Of one token. Each rotates two neighbouring pairs in all of that token's rows.
+  SmallDivisor threads_per_token;
+  int tokens_at_once;
+  TileWalk in;
+  TileWalk out;
 };
 
-inline constexpr int kTilePlacesBytes = kRopeThreads * sizeof(int64_t);
-
-/// Calls visit(offset, token, pack, staged) for each pack of the `filled` part of a tile, in the order of the
-/// array's memory.
-template <class Visit>
-EAVES_DEVICE void for_each_pack(const TiledArray& tile, const RopeTile& filled, const TileStrides& strides,
-                                Visit visit) {
-  const auto walk = [&](auto heads_inner) {
-    const SmallDivisor packs = tile.packs;
-    const SmallDivisor inner_rows = heads_inner ? tile.heads : tile.tokens;
-    const SmallDivisor outer_rows = heads_inner ? tile.tokens : tile.heads;
-    const int count = filled.batches * outer_rows.value() * inner_rows.value() * packs.value();
-#pragma unroll 1
-    for (int item = thread_index(); item < count; item += kRopeThreads) {
-      const auto [row, pack] = packs.divide(item);
-      const auto [run, inner] = inner_rows.divide(row);
-      const auto [batch, outer] = outer_rows.divide(run);
-      const int head = heads_inner ? inner : outer;
-      const int token = heads_inner ? outer : inner;
-      if (head >= filled.heads || token >= filled.tokens) continue;
-      visit(batch * strides.batch + token * strides.token + head * strides.head + pack, token, pack,
-            heads_inner
-                ? ((batch * inner_rows.value() + head) * outer_rows.value() + token) * packs.value() + pack
-                : item);
-    }
-  };
-  if (strides.heads_inner) return walk(std::true_type{});
-  walk(std::false_type{});
-}
-
-/// Turns one couple in each of `rows` staged rows, `step` apart, `Unroll` at a time where it can.
+/// Rotates two pairs in each of `rows` staged rows, `step` apart, `Unroll` at a time where it can. With an
+/// `Unroll` of 0 there is one row.
 template <int Unroll, class T, class Round>
-EAVES_DEVICE void turn_couples(T* low, T* high, int rows, int step,
-                               const std::array<Angle<Compute<T>>, 2>& angles, bool interleaved, Round round) {
-  const auto turn = [&]<int Rows>(std::integral_constant<int, Rows>) {
+EAVES_DEVICE void rotate_rows(T* low, T* high, int rows, int step,
+                              const std::array<Angle<Compute<T>>, 2>& angles, bool interleaved, Round round) {
+  const auto rotate = [&]<int Rows>(std::integral_constant<int, Rows>) {
     Pack<T, 2> packs[Rows][2];
 #pragma unroll
     for (int i = 0; i < Rows; ++i) {
@@ -77,136 +39,127 @@ EAVES_DEVICE void turn_couples(T* low, T* high, int rows, int step,
       auto x = widen(packs[i][0]);
       auto y = widen(packs[i][1]);
       if (interleaved) std::swap(x[1], y[0]);
-      angles[0].turn(x[0], y[0]);
-      angles[1].turn(x[1], y[1]);
+      angles[0].rotate(x[0], y[0]);
+      angles[1].rotate(x[1], y[1]);
       if (interleaved) std::swap(x[1], y[0]);
       store(low, round(x));
       store(high, round(y));
     }
     rows -= Rows;
   };
+  if constexpr (Unroll == 0) {
+    rotate(std::integral_constant<int, 1>{});
+  } else {
 #pragma unroll 1
-  while (Unroll > 1 && rows >= Unroll) turn(std::integral_constant<int, Unroll>{});
+    while (Unroll > 1 && rows >= Unroll) rotate(std::integral_constant<int, Unroll>{});
 #pragma unroll 1
-  while (rows > 0) turn(std::integral_constant<int, 1>{});
+    while (rows > 0) rotate(std::integral_constant<int, 1>{});
+  }
 }
 
 template <class T, class Angles>
-__global__ void __launch_bounds__(kRopeThreads)
+__global__ void __launch_bounds__(kRopeThreads, kWidth<T> == 8 ? kRopeResidentBlocks / 2 : kRopeResidentBlocks)
     rope_tiles(const __grid_constant__ RopeArgs<TiledArray, Angles> args) {
   using C = Compute<T>;
-  constexpr int N = kLanes<T>;
-  const TiledArray& tile = args.shares.work();
-  const HeadArray& array = tile.array;
-  const auto [rest, inner_tile] = tile.inner_tiles.divide(args.shares.block());
-  const auto [batch_tile, outer_tile] = tile.outer_tiles.divide(rest);
-  const int64_t first_batch = batch_tile * tile.batches;
-  const int64_t first_token = (tile.in_strides.heads_inner ? outer_tile : inner_tile) * tile.tokens.value();
-  const int64_t first_head = (tile.in_strides.heads_inner ? inner_tile : outer_tile) * tile.heads.value();
+  const TiledArray& work = args.shares.work();
+  const HeadArray& array = work.array;
+  const RopeTile tile = work.tile;
+  const auto [rest, inner_tile] = work.inner_tiles.divide(static_cast<int>(args.shares.block()));
+  const auto [batch_tile, outer_tile] = work.outer_tiles.divide(rest);
+  const int64_t first_batch = int64_t{batch_tile} * tile.batches;
+  const int64_t first_token = int64_t{work.heads_inner ? outer_tile : inner_tile} * tile.tokens;
+  const int64_t first_head = int64_t{work.heads_inner ? inner_tile : outer_tile} * tile.heads;
   const RopeTile filled{at_most(args.tokens.batches - first_batch, tile.batches),
-                        at_most(args.tokens.count - first_token, tile.tokens.value()),
-                        at_most(array.heads - first_head, tile.heads.value())};
-  const auto* in = reinterpret_cast<const Raw<kPackBytes>*>(
-      static_cast<const T*>(array.in) + first_batch * array.in_strides.batch +
-      first_token * array.in_strides.token + first_head * array.in_strides.head);
-  auto* places = reinterpret_cast<int64_t*>(dynamic_shared());
-  auto* staged = reinterpret_cast<T*>(dynamic_shared() + kTilePlacesBytes);
-  const int couples = filled.tokens * tile.couples;
+                        at_most(args.tokens.count - first_token, tile.tokens),
+                        at_most(array.heads - first_head, tile.heads)};
+  auto* in_rows = reinterpret_cast<TileRow*>(dynamic_shared());
+  TileRow* out_rows = in_rows + work.in.rows;
+  auto* positions = reinterpret_cast<int64_t*>(out_rows + work.in.rows);
+  std::byte* staged = dynamic_shared() + tile.offset;
+  const auto pairs = static_cast<int>(array.pairs);
   const bool quantised = array.out.type != dtype_of<T>;
+  work.in.fill(in_rows, tile, filled, [&](int batch, int token, int head) {
+    const HeadStrides& strides = array.in_strides;
+    const int64_t offset = (first_batch + batch) * strides.batch + (first_token + token) * strides.token +
+                           (first_head + head) * strides.head;
+    return static_cast<std::byte*>(const_cast<void*>(array.in)) + offset * kWidth<T>;
+  });
+  __syncthreads();
   begin_kernel();
 
-  for_each_pack(tile, filled, tile.in_strides, [&](int offset, int /*token*/, int /*pack*/, int at) {
-    copy_async(staged + at * N, in + offset);
-  });
-  commit_copies();
+  stage_tile<T>(staged, in_rows, work.in, filled.tokens, array, work.in_extent);
   admit_next_kernel();
-  typename Angles::template Fetched<C, 2> fetched[kCouplesPerThread];
-#pragma unroll
-  for (int i = 0; i < kCouplesPerThread; ++i) {
-    if (i * kRopeThreads + thread_index() >= couples) break;
-    const auto [token, couple] = tile.by_couples.divide(i * kRopeThreads + thread_index());
-    fetched[i] = args.angles.template fetch<T, 2>(
-        args.angles.template locate<2>(first_batch, first_token + token, 2 * couple));
-  }
-  if (array.cached && thread_index() < filled.tokens) {
-    places[thread_index()] =
-        args.tokens.out_offset(array, args.tokens.slot_of(array, first_token + thread_index()));
-  }
-  const C scale = quantised ? value_of<C>(array.scale) : 1;
-  wait_copies();
-  __syncthreads();
-
 #pragma unroll 1
-  for (int item = thread_index(); item < couples; item += kRopeThreads, fetched[0] = fetched[1]) {
-    const auto angles = args.angles.template resolve<T, 2>(fetched[0]);
-    const auto [token, couple] = tile.by_couples.divide(item);
+  for (int i = thread_index(); pairs > 0 && i < filled.tokens; i += kRopeThreads) {
+    int64_t offset = args.tokens.position_offset(first_batch, first_token + i, 0);
+#pragma unroll 1
+    for (int section = 0; section < args.angles.sections();
+         ++section, offset += args.tokens.positions.section_stride)
+      positions[section * tile.tokens + i] = args.tokens.position_at(offset, first_token + i);
+  }
+  work.out.fill(out_rows, tile, filled, [&](int batch, int token, int head) -> std::byte* {
+    const int64_t place = args.tokens.out_offset(array, args.tokens.slot_of(array, first_token + token));
+    if (place == Tokens::kSkipped) return nullptr;
+    const int64_t offset =
+        place + (first_batch + batch) * array.out_strides.batch + (first_head + head) * array.out_strides.head;
+    return static_cast<std::byte*>(array.out.data) + (quantised ? offset : offset * kWidth<T>);
+  });
+  const C scale = quantised ? value_of<C>(array.scale) : 1;
+
+  if (pairs > 0) {
+    // A thread keeps its pairs, and fetches a token's angles while it waits for the tile or rotates another.
+    const auto [own_token, own_pairs] = work.threads_per_token.divide(thread_index());
+    const int token_step = work.tokens_at_once;
+    const int end = own_token < token_step ? filled.tokens : 0;
+    const auto place = args.angles.template locate<2>(first_batch, 2 * own_pairs);
+    typename Angles::template Fetched<C, 2> fetched{};
+    const int64_t* sections[] = {positions + place.section(0) * tile.tokens,
+                                 positions + place.section(1) * tile.tokens};
+    const auto fetch = [&](int token) {
+      token = std::min(token, filled.tokens - 1);
+      fetched = args.angles.template fetch<T, 2>(place, {sections[0][token], sections[1][token]});
+    };
+    __syncthreads();
+    fetch(own_token);
+    wait_copies();
+    __syncthreads();
+
     const bool interleaved = args.tokens.interleaved;
-    T* low = staged + token * tile.packs.value() * N + couple * (interleaved ? 4 : 2);
-    T* high = low + (interleaved ? 2 : 2 * tile.couples);
-    const int rows = filled.batches * tile.heads.value();
-    const int step = tile.tokens.value() * tile.packs.value() * N;
+    const int pitch = tile.pitch * kLanes<T>;
+    const int rows = filled.batches * tile.heads;
+    const auto for_each_token = [&]<int Unroll>(std::integral_constant<int, Unroll>, bool adjacent,
+                                                auto round) {
+      T* low = reinterpret_cast<T*>(staged) + own_token * pitch + own_pairs * (adjacent ? 4 : 2);
+#pragma unroll 1
+      for (int token = own_token; token < end; token += token_step, low += token_step * pitch) {
+        const auto angles = args.angles.template resolve<T, 2>(fetched);
+        fetch(token + token_step);
+        rotate_rows<Unroll>(low, low + (adjacent ? 2 : pairs), rows, tile.tokens * pitch, angles, adjacent,
+                            round);
+      }
+    };
     const auto round = [](const Values<C, 2>& values) { return narrow<T>(values); };
     if (quantised) {
       // Rounded straight to fp8, which T then holds exactly.
-      switch_fp8(array.out.type, [&]<class Fp8>(std::type_identity<Fp8>) {
-        turn_couples<1>(low, high, rows, step, angles, interleaved, [&](const Values<C, 2>& values) {
-          return narrow<T>(widen(narrow<Fp8>(Values<C, 2>{values[0] / scale, values[1] / scale})));
-        });
+      for_each_token(std::integral_constant<int, 1>{}, interleaved, [&](const Values<C, 2>& values) {
+        const Values<C, 2> scaled{values[0] / scale, values[1] / scale};
+        Pack<T, 2> pack;
+        switch_fp8(array.out.type,
+                   [&]<class Fp8>(std::type_identity<Fp8>) { pack = narrow<T>(widen(narrow<Fp8>(scaled))); });
+        return pack;
       });
     } else if (interleaved) {
-      turn_couples<4>(low, high, rows, step, angles, true, round);
+      for_each_token(std::integral_constant<int, 4>{}, true, round);
+    } else if (rows == 1) {
+      // No head shares an angle, so instructions are the limit.
+      for_each_token(std::integral_constant<int, 0>{}, false, round);
     } else {
-      turn_couples<4>(low, high, rows, step, angles, false, round);
+      for_each_token(std::integral_constant<int, 4>{}, false, round);
     }
   }
+  wait_copies();
   __syncthreads();
-
-  const int64_t origin = first_batch * array.out_strides.batch + first_head * array.out_strides.head;
-  if (!array.cached) {
-    T* out = static_cast<T*>(array.out.data) + origin + first_token * array.out_strides.token;
-    return for_each_pack(tile, filled, tile.out_strides, [&](int offset, int /*token*/, int /*pack*/, int at) {
-      store(out + int64_t{offset} * N, load(staged + at * N));
-    });
-  }
-  const auto write_as = [&]<class U>(std::type_identity<U>, auto convert) {
-    U* out = static_cast<U*>(array.out.data) + origin;
-    for_each_pack(tile, filled, tile.out_strides, [&](int offset, int token, int pack, int at) {
-      const int64_t place = places[token];
-      if (place != Tokens::kSkipped)
-        store(out + place + int64_t{offset} * N, convert(load(staged + at * N), pack));
-    });
-  };
-  if (!quantised)
-    return write_as(std::type_identity<T>{}, [](const Pack<T>& pack, int /*index*/) { return pack; });
-  const int rotated = 4 * tile.couples;
-  switch_fp8(array.out.type, [&]<class Fp8>(std::type_identity<Fp8> type) {
-    write_as(type, [&](const Pack<T>& pack, int index) {
-      auto values = widen(pack);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (index * N + i >= rotated) values[i] /= scale;
-      }
-      return narrow<Fp8>(values);
-    });
-  });
-}
-
-inline bool has_heads_inner(const HeadStrides& strides) { return strides.head < strides.token; }
-
-/// Nothing unless the rows are whole aligned packs, and a tile's offsets fit an int.
-template <class T>
-std::optional<TileStrides> tile_strides(const void* data, int width, const HeadStrides& strides,
-                                        const RopeTile& tile) {
-  constexpr int N = kLanes<T>;
-  const int64_t reach = (tile.batches - 1) * std::abs(strides.batch) +
-                        (tile.tokens - 1) * std::abs(strides.token) + (tile.heads - 1) * std::abs(strides.head);
-  if (strides.feature != 1 || misalignment(data, N * width) != 0 ||
-      (strides.batch | strides.token | strides.head) % N != 0 ||
-      reach / N > std::numeric_limits<int>::max() / 2) {
-    return std::nullopt;
-  }
-  return TileStrides{static_cast<int>(strides.batch / N), static_cast<int>(strides.token / N),
-                     static_cast<int>(strides.head / N), has_heads_inner(strides)};
+  write_tile<T>(staged, out_rows, work.out, filled.tokens, array, scale);
 }
 
 /// Launches nothing, and returns false, unless every array can be tiled.
@@ -214,37 +167,42 @@ template <class T, class Angles>
 bool try_rope_tiles(std::span<const HeadArray> arrays, const Tokens& tokens, const Angles& angles,
                     const Queue& queue) {
   RopeArgs<TiledArray, Angles> args{tokens, {}, angles};
-  int64_t tile_bytes = 0;
+  int shared_bytes = 0;
   for (const HeadArray& array : arrays) {
     if (array.empty()) continue;
-    const int64_t row_bytes = array.features * kWidth<T>;
-    const auto tile = plan_rope_tile({tokens.batches, tokens.count, array.heads, row_bytes, array.pairs,
-                                      angles.shared_by_batches(), has_heads_inner(array.in_strides)},
-                                     queue.info());
-    if (!tile || row_bytes % kPackBytes != 0) return false;
-    const auto in_strides = tile_strides<T>(array.in, kWidth<T>, array.in_strides, *tile);
-    auto out_strides = tile_strides<T>(array.out.data, size_of(array.out.type), array.out_strides, *tile);
-    if (!in_strides || !out_strides) return false;
-    if (array.cached) out_strides->token = 0;
+    const RopeShape shape{.batches = tokens.batches,
+                          .tokens = tokens.count,
+                          .heads = array.heads,
+                          .features = array.features,
+                          .width = kWidth<T>,
+                          .pairs = array.pairs,
+                          .shared_angles = tokens.positions.batch_stride == 0 && angles.shared_by_batches(),
+                          .in = order_of(array.in_strides),
+                          .out = order_of(array.out_strides),
+                          .aligned = starts_aligned(array.in, kWidth<T>, array.in_strides, kLanes<T>)};
+    const auto tile = plan_rope_tile(shape, queue.info());
+    if (!tile) return false;
+    const auto [batch, token, head, feature] = array.in_strides;
+    const Axes<1> rows{3, {tokens.batches, tokens.count, array.heads}, {{batch, token, head}}};
+    const bool heads_inner = shape.in != HeadOrder::feature_token_head;
     const int64_t head_tiles = ceil_div(array.heads, tile->heads);
     const int64_t token_tiles = ceil_div(tokens.count, tile->tokens);
+    const int threads_per_token = std::max(1, static_cast<int>(array.pairs / 2));
     args.shares.add({.array = array,
-                     .inner_tiles = Divisor(in_strides->heads_inner ? head_tiles : token_tiles),
-                     .outer_tiles = Divisor(in_strides->heads_inner ? token_tiles : head_tiles),
-                     .batches = tile->batches,
-                     .tokens = SmallDivisor(tile->tokens),
-                     .heads = SmallDivisor(tile->heads),
-                     .packs = SmallDivisor(row_bytes / kPackBytes),
-                     .couples = static_cast<int>(array.pairs / 2),
-                     .by_couples = SmallDivisor(std::max<int64_t>(1, array.pairs / 2)),
-                     .in_strides = *in_strides,
-                     .out_strides = *out_strides},
+                     .in_extent = extent_of(array.in, kWidth<T>, rows, 0, array.features),
+                     .heads_inner = heads_inner,
+                     .inner_tiles = SmallDivisor(heads_inner ? head_tiles : token_tiles),
+                     .outer_tiles = SmallDivisor(heads_inner ? token_tiles : head_tiles),
+                     .tile = *tile,
+                     .threads_per_token = SmallDivisor(threads_per_token),
+                     .tokens_at_once = kRopeThreads / threads_per_token,
+                     .in = TileWalk::of<T>(array.in, kWidth<T>, array.in_strides, array.features, *tile, false),
+                     .out = TileWalk::of<T>(array.out.data, size_of(array.out.type), array.out_strides,
+                                            array.features, *tile, true, !array.cached)},
                     head_tiles * token_tiles * ceil_div(tokens.batches, tile->batches));
-    tile_bytes = std::max(tile_bytes, row_bytes * tile->batches * tile->tokens * tile->heads);
+    shared_bytes = std::max(shared_bytes, tile->shared_bytes);
   }
-  launch(rope_tiles<T, Angles>,
-         {args.shares.blocks(), kRopeThreads, rope_shared_bytes(kTilePlacesBytes + tile_bytes, queue.info())},
-         queue, args);
+  launch(rope_tiles<T, Angles>, {args.shares.blocks(), kRopeThreads, shared_bytes}, queue, args);
   return true;
 }
 
