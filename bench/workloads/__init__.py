@@ -89,6 +89,8 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield gate.swiglu((rows(32768), 4096))
     yield attention.decode_attention(rows(32), 4096)
     yield attention.decode_attention(1, 4096)
+    yield attention.paged_attention([rows(32768) // rank for rank in range(1, 33)])
+    yield attention.paged_attention([8192] * rows(16), queries=16)
 
 
 def drawn(seed: int, shrink: int) -> Iterator[Workload]:

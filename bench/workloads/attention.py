@@ -1,11 +1,14 @@
 """Workloads of attention over a cache."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 import eaves
-from workload import Workload, bf16, label, tensors
+from workload import Inputs, Workload, bf16, label, tensors
 
 
 def decode_attention(batch: int, length: int) -> Workload:
@@ -23,4 +26,37 @@ def decode_attention(batch: int, length: int) -> Workload:
         lambda *inputs: eaves.decode_attention(*inputs)[0],
         {"eager-gqa": lambda q, k, v, _: attend(q[:, :, None], k, v, grouped=True)},
         slack=2e-2,  # tensor cores take the probabilities in bf16
+    )
+
+
+def paged_attention(lengths: Sequence[int], queries: int = 1, page: int = 16) -> Workload:
+    """Shuffled pages. Each sequence brings its last `queries` tokens, as a draft to be verified does."""
+    counts = [-(-length // page) for length in lengths]
+    cache = (sum(counts), page, 8, 128)
+    floats = tensors(bf16, (len(lengths) * queries, 32, 128), cache, cache)
+
+    def make(device: str) -> Inputs:
+        table = pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
+        indices = torch.tensor(lengths), table, queries * torch.arange(len(lengths) + 1)
+        return (*floats(device), *(array.to(device) for array in indices))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, _lengths: Tensor, table: Tensor, _offsets: Tensor) -> Tensor:
+        results = []
+        for rows, length, count, pages in zip(q.split(queries), lengths, counts, table, strict=True):
+            gathered = (array[pages[:count]].flatten(0, 1)[:length] for array in (k, v))
+            heads = [array.transpose(0, 1)[None] for array in (rows, *gathered)]
+            seen = torch.ones(queries, length, dtype=torch.bool, device=q.device).tril(length - queries)
+            result = functional.scaled_dot_product_attention(
+                heads[0], heads[1], heads[2], seen, enable_gqa=True
+            )
+            results.append(result[0].transpose(0, 1))
+        return torch.cat(results)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, cached: Tensor, table: Tensor, offsets: Tensor) -> Tensor:
+        return eaves.decode_attention(q, k, v, cached, page_table=table, query_offsets=offsets)[0]
+
+    shape = (len(lengths), sum(lengths) // len(lengths), 8, 128)
+    note = f"{queries}queries" if queries > 1 else "ragged"
+    return Workload(
+        label("decode_attention", bf16, shape, note), make, attend, ours, slack=2e-2, compiles=False
     )

@@ -29,6 +29,13 @@ struct DecodeAttentionOptions {
   std::optional<double> scale = std::nullopt;
   std::optional<Scalar> k_scale = std::nullopt;
   std::optional<Scalar> v_scale = std::nullopt;
+  /// (B + 1,). q is then (T, Hq, D), and its rows from query_offsets[b] to the next are sequence b's newest
+  /// tokens.
+  std::optional<View> query_offsets = std::nullopt;
+  /// c turns a scaled score s into c * tanh(s / c).
+  std::optional<double> softcap = std::nullopt;
+  /// (Hq,): one more score for each head, with a value of zeros.
+  std::optional<View> sinks = std::nullopt;
 };
 
 /// Attends one query per sequence, (B, Hq, D), to its first lengths[b] cached tokens.

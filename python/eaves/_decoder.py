@@ -38,6 +38,9 @@ def decode_attention(
     scale: float | None = None,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    query_offsets: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
     out: tuple[Array | None, Array | None] | None = None,
 ) -> tuple[Array, Array]:
     """Attends one query per sequence, (B, Hq, D), to its first `lengths[b]` cached tokens.
@@ -50,7 +53,10 @@ def decode_attention(
         window: Attends only to so many of the latest tokens.
         scale: By default D ** -0.5.
         k_scale, v_scale: What an fp8 cache was divided by.
+        query_offsets: (B + 1,). q is then (T, Hq, D), and its rows from `query_offsets[b]` to the next offset
+            are the newest tokens of sequence b. Each sees the cache up to itself.
+        softcap: c turns a scaled score s into `c * tanh(s / c)`.
+        sinks: (Hq,). One more score for each head, with a value of zeros.
     """
-    return run(
-        "decode_attention", q, k_cache, v_cache, lengths, page_table, window, scale, k_scale, v_scale, out
-    )
+    options = page_table, window, scale, k_scale, v_scale, query_offsets, softcap, sinks
+    return run("decode_attention", q, k_cache, v_cache, lengths, *options, out)

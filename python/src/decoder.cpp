@@ -26,16 +26,20 @@ nb::object swiglu(Call& call, Argument gate, Argument up, Argument out) {
 
 nb::object decode_attention(Call& call, Argument q, Argument k_cache, Argument v_cache, Argument lengths,
                             Argument page_table, Argument window, Argument scale, Argument k_scale,
-                            Argument v_scale, Argument out) {
+                            Argument v_scale, Argument query_offsets, Argument softcap, Argument sinks,
+                            Argument out) {
   const Input queries = call.input("q", q);
   const Input keys = call.input("k_cache", k_cache);
   const Input values = call.input("v_cache", v_cache);
   const Input cached = call.input("lengths", lengths);
   DecodeAttentionOptions options{.page_table = call.optional_input("page_table", page_table),
                                  .k_scale = call.optional_scalar("k_scale", k_scale),
-                                 .v_scale = call.optional_scalar("v_scale", v_scale)};
+                                 .v_scale = call.optional_scalar("v_scale", v_scale),
+                                 .query_offsets = call.optional_input("query_offsets", query_offsets),
+                                 .sinks = call.optional_input("sinks", sinks)};
   if (!window.is_none()) options.window = call.integer("window", window);
   if (!scale.is_none()) options.scale = call.number("scale", scale);
+  if (!softcap.is_none()) options.softcap = call.number("softcap", softcap);
   const std::int64_t batch = extent(queries.shape(), 0);
   const std::int64_t heads = extent(queries.shape(), 1);
   const auto [first, second] = call.parts<2>(out);

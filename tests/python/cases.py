@@ -124,6 +124,10 @@ def paged(d):
     return dict(q=d(2, 4, 16), lengths=ints(11, 5), **cache, **options)
 
 
+def drafted(d):
+    return paged(d) | dict(q=d(5, 4, 16), query_offsets=ints(0, 3, 4), softcap=1.5, sinks=d(4))
+
+
 def grouped(d):
     offsets = dict(peak_offsets=ints(0, 8), total_offsets=ints(4, 1))
     return dict(peak=d.wide(12), total=d.positive(12), sizes=ints([2, 10], [3, 4]), **offsets, tile=4)
@@ -252,4 +256,5 @@ CASES = [
         slack=2e-2,  # tensor cores take the probabilities in 16 bits
     ),
     Case("decode_attention/paged", paged, "data compute", slack=2e-2),
+    Case("decode_attention/drafted", drafted, "data compute", slack=2e-2),
 ]

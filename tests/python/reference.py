@@ -177,17 +177,35 @@ def swiglu(gate, up):
 
 
 def decode_attention(
-    q, k_cache, v_cache, lengths, page_table=None, window=None, scale=None, k_scale=1.0, v_scale=1.0
+    q,
+    k_cache,
+    v_cache,
+    lengths,
+    page_table=None,
+    window=None,
+    scale=None,
+    k_scale=1.0,
+    v_scale=1.0,
+    query_offsets=None,
+    softcap=None,
+    sinks=None,
 ):
-    values, sums = [], []
+    offsets = range(len(q) + 1) if query_offsets is None else query_offsets.tolist()
+    values, sums = q.new_zeros(*q.shape[:2], v_cache.shape[-1]), q.new_full(q.shape[:2], -torch.inf)
     for b, length in enumerate(lengths.tolist()):
         pages = [b] if page_table is None else page_table[b]
-        seen = slice(max(0, length - (window or length)), length)
-        k, v = (
-            cache[pages].flatten(0, 1)[seen].repeat_interleave(q.shape[1] // cache.shape[2], 1)
-            for cache in (k_cache * k_scale, v_cache * v_scale)
-        )
-        scores = torch.einsum("hd,thd->ht", q[b], k) * (scale or q.shape[-1] ** -0.5)
-        values.append(torch.einsum("ht,thd->hd", scores.softmax(-1), v))
-        sums.append(scores.logsumexp(-1))
-    return torch.stack(values), torch.stack(sums)
+        for row in range(offsets[b], offsets[b + 1]):
+            end = max(0, length - (offsets[b + 1] - 1 - row))
+            seen = slice(max(0, end - (window or end)), end)
+            k, v = (
+                cache[pages].flatten(0, 1)[seen].repeat_interleave(q.shape[1] // cache.shape[2], 1)
+                for cache in (k_cache * k_scale, v_cache * v_scale)
+            )
+            scores = torch.einsum("hd,thd->ht", q[row], k) * (scale or q.shape[-1] ** -0.5)
+            if softcap:
+                scores = softcap * (scores / softcap).tanh()
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None]], 1)
+            values[row] = torch.einsum("ht,thd->hd", scores.softmax(-1)[:, : len(v)], v)
+            sums[row] = scores.logsumexp(-1)
+    return values, sums

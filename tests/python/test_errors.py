@@ -77,6 +77,9 @@ SPOILED = [
     ("axpy", dict(alpha=d().double()), TypeError, "alpha"),
     ("rms_norm/residual", dict(weight=d(11)), ValueError, "weight"),
     ("decode_attention", dict(window=0), ValueError, "window"),
+    ("decode_attention/drafted", dict(softcap=0), ValueError, "softcap"),
+    ("decode_attention/drafted", dict(sinks=d(3)), ValueError, "sinks"),
+    ("decode_attention/drafted", dict(query_offsets=d(3)), TypeError, "query_offsets"),
 ]
 
 

@@ -1,14 +1,15 @@
-// A task attends every head of one sequence to one segment of its tokens, block by block, with a running
-// peak and total. The segments are then merged pairwise.
+// Every head of one query is attended to a chunk of its keys, block by block, with a running peak and total.
+// The chunks are joined in order, so it does not matter which threads took them.
 
 #include <cmath>
+#include <utility>
 #include <vector>
 
-#include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
 #include "cpu/engine/tile.h"
 #include "cpu/parallel.h"
-#include "problem/decoder.h"
+#include "cpu/simd/tanh.h"
+#include "problem/attention.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
@@ -18,16 +19,25 @@ namespace {
 constexpr int64_t kBlockTokens = 32;
 /// dot_rows writes a little past its last row.
 constexpr int64_t kScorePitch = kBlockTokens + 16;
-/// Segments are this long at least, and no more numerous than any machine needs for balance.
-constexpr int64_t kLeastSegment = 4 * kBlockTokens;
-constexpr int64_t kEnoughTasks = 64;
-/// A segment is one running sum, whose error grows with its length.
-constexpr int64_t kLongestSegment = 8192;
+/// A query's chunks become tasks of their own if it has more than so small a share of one thread's work.
+constexpr int64_t kTasksPerThread = 8;
 
+/// Some of the keys that a query sees.
 struct Segment {
+  int64_t query;
+  /// kPadding for a query past the last offset.
   int64_t sequence;
   int64_t begin;
   int64_t end;
+
+  static constexpr int64_t kPadding = -1;
+
+  /// Removes and returns the keys in the first chunk.
+  Segment take_chunk(const KeyChunks& chunks) {
+    const int64_t first = std::exchange(
+        begin, std::min(end, int64_t{chunks.chunk_end(static_cast<int>(begin / kTileKeys))} * kTileKeys));
+    return {query, sequence, first, begin};
+  }
 };
 
 /// For each query head: the peak score, the total of exp(score - peak), and the values weighted likewise.
@@ -85,10 +95,10 @@ class Attender {
     fill<C>(state.peaks, State<C>::size(problem_), 0);
     fill(state.peaks, problem_.query_heads, -kInfinity<C>);
     const HeadStrides& strides = problem_.q_strides;
-    widen(advance(Input{problem_.q, problem_.type}, segment.sequence * strides.batch),
+    widen(advance(Input{problem_.q, problem_.type}, segment.query * strides.batch),
           {strides.head, strides.feature}, {problem_.query_heads, problem_.k.features}, q_.data(), q_pitch_);
     for (int64_t token = segment.begin; token < segment.end; token += kBlockTokens) {
-      const Segment block{segment.sequence, token, std::min(segment.end, token + kBlockTokens)};
+      const Segment block{segment.query, segment.sequence, token, std::min(segment.end, token + kBlockTokens)};
       score(block);
       for (int64_t head = 0; head < problem_.query_heads; ++head) exponentiate(head, block.end - token, state);
       accumulate(block, state);
@@ -123,11 +133,11 @@ class Attender {
 
   void score(Segment block) {
     if (problem_.k.features == 0) fill<C>(scores_.data(), problem_.query_heads * kScorePitch, 0);
-    for_each_piece(problem_.k, block,
-                   [&](Input keys, int64_t stride, Extent extent, int64_t token, int64_t head) {
-                     dot_rows(keys, stride, extent, q_.data() + head * q_pitch_,
-                              scores_.data() + head * kScorePitch + token, {group_, q_pitch_, kScorePitch});
-                   });
+    for_each_piece(
+        problem_.k, block, [&](Input keys, int64_t stride, Extent extent, int64_t token, int64_t head) {
+          dot_rows(keys, stride, extent, q_.data() + head * q_pitch_,
+                   scores_.data() + head * kScorePitch + token, {group_, q_pitch_, kScorePitch, true});
+        });
   }
 
   void exponentiate(int64_t head, int64_t tokens, const State<C>& state) {
@@ -135,8 +145,9 @@ class Attender {
     Vec<C> peak = splat(-kInfinity<C>);
     for (int64_t i = 0; i < tokens; i += kLanes<C>) {
       const auto real = hn::FirstN(Tag<C>(), static_cast<std::size_t>(tokens - i));
-      const Vec<C> scaled =
-          hn::IfThenElse(real, hn::Mul(load<C>(scores + i), splat(scale_)), splat(-kInfinity<C>));
+      Vec<C> scaled = hn::Mul(load<C>(scores + i), splat(scale_));
+      if (problem_.softcap > 0) scaled = softcap(scaled, splat(static_cast<C>(problem_.softcap)));
+      scaled = hn::IfThenElse(real, scaled, splat(-kInfinity<C>));
       peak = hn::Max(peak, scaled);
       store(scaled, scores + i);
     }
@@ -154,7 +165,7 @@ class Attender {
     for_each_piece(problem_.v, block,
                    [&](Input values, int64_t stride, Extent extent, int64_t token, int64_t head) {
                      add_rows(values, stride, extent, scores_.data() + head * kScorePitch + token,
-                              state.sums + head * state.pitch, {group_, kScorePitch, state.pitch});
+                              state.sums + head * state.pitch, {group_, kScorePitch, state.pitch, true});
                    });
   }
 
@@ -177,8 +188,19 @@ void merge_into(const State<C>& state, const State<C>& other, int64_t heads) {
 }
 
 template <class C>
-void finish(const DecodeAttentionProblem& problem, int64_t sequence, const State<C>& state) {
-  C* lse = static_cast<C*>(problem.out_lse) + sequence * problem.out_lse_stride[0];
+void add_sinks(const DecodeAttentionProblem& problem, const State<C>& state) {
+  for (int64_t head = 0; head < problem.query_heads; ++head) {
+    C sink[kLanes<C>];
+    widen(advance(problem.sinks, head * problem.sinks_stride), {0, 1}, {1, 1}, sink, kLanes<C>);
+    const C weight = std::exp(sink[0] - state.raise(head, sink[0]));
+    state.totals[head] += weight;
+  }
+}
+
+template <class C>
+void finish(const DecodeAttentionProblem& problem, const Segment& segment, const State<C>& state) {
+  if (problem.sinks.data != nullptr && segment.sequence != Segment::kPadding) add_sinks(problem, state);
+  C* lse = static_cast<C*>(problem.out_lse) + segment.query * problem.out_lse_stride[0];
   for (int64_t head = 0; head < problem.query_heads; ++head) {
     const C total = state.totals[head];
     lse[head * problem.out_lse_stride[1]] = state.peaks[head] + std::log(total);
@@ -186,67 +208,85 @@ void finish(const DecodeAttentionProblem& problem, int64_t sequence, const State
              state.pitch);
   }
   const HeadStrides& strides = problem.out_strides;
-  narrow(state.sums, state.pitch, advance(Output{problem.out, problem.type}, sequence * strides.batch),
+  narrow(state.sums, state.pitch, advance(Output{problem.out, problem.type}, segment.query * strides.batch),
          {strides.head, strides.feature}, {problem.query_heads, problem.v.features});
 }
 
-Segment attended(const DecodeAttentionProblem& problem, int64_t sequence) {
-  const int64_t length = std::clamp<int64_t>(index_at(problem.lengths, sequence * problem.lengths_stride), 0,
-                                             problem.pages_per_sequence * problem.page_size);
-  return {sequence, std::max<int64_t>(0, length - problem.window), length};
+/// All that each query sees.
+std::vector<Segment> segments_of(const DecodeAttentionProblem& problem) {
+  std::vector<Segment> segments;
+  segments.reserve(problem.queries);
+  for (int64_t sequence = 0; sequence < problem.sequences; ++sequence) {
+    const int64_t length =
+        std::clamp<int64_t>(index_at(problem.lengths, sequence * problem.lengths_stride), 0, problem.capacity);
+    const int64_t end_query =
+        problem.query_offsets.data != nullptr
+            ? index_at(problem.query_offsets, (sequence + 1) * problem.query_offsets_stride)
+            : sequence + 1;
+    for (int64_t query = std::ssize(segments); query < end_query; ++query) {
+      const auto [begin, end] = problem.seen(length - (end_query - 1 - query));
+      segments.push_back({query, sequence, begin, end});
+    }
+  }
+  while (std::ssize(segments) < problem.queries)
+    segments.push_back({std::ssize(segments), Segment::kPadding, 0, 0});
+  return segments;
 }
 
 template <class C>
 void decode_attention(const DecodeAttentionProblem& problem) {
+  const KeyChunks chunks(problem.window);
+  const std::vector<Segment> segments = segments_of(problem);
   int64_t tokens = 0;
-  for (int64_t sequence = 0; sequence < problem.sequences; ++sequence) {
-    const Segment whole = attended(problem, sequence);
-    tokens += whole.end - whole.begin;
-  }
-  const int64_t longest =
-      std::clamp(round_up(tokens / kEnoughTasks, kBlockTokens), kLeastSegment, kLongestSegment);
+  for (const Segment& segment : segments) tokens += segment.end - segment.begin;
+  const int64_t longest = thread_count() == 1 ? tokens : tokens / (kTasksPerThread * thread_count());
 
-  // Only the segments of a sequence that has several keep their state, each in its own slot.
+  // A chunk that is a task keeps its state, in a slot of its own.
   constexpr int64_t kNoSlot = -1;
   std::vector<std::pair<Segment, int64_t>> tasks;
   int64_t slots = 0;
-  for (int64_t sequence = 0; sequence < problem.sequences; ++sequence) {
-    const Segment whole = attended(problem, sequence);
-    const int64_t count = divide_up(whole.end - whole.begin, longest);
-    if (count <= 1) {
-      tasks.emplace_back(whole, kNoSlot);
+  for (Segment rest : segments) {
+    if (rest.end - rest.begin <= longest || Segment(rest).take_chunk(chunks).end == rest.end) {
+      tasks.emplace_back(rest, kNoSlot);
       continue;
     }
-    const int64_t length = round_up(divide_up(whole.end - whole.begin, count), kBlockTokens);
-    for (int64_t begin = whole.begin; begin < whole.end; begin += length) {
-      tasks.emplace_back(Segment{sequence, begin, std::min(whole.end, begin + length)}, slots++);
-    }
+    while (rest.begin < rest.end) tasks.emplace_back(rest.take_chunk(chunks), slots++);
   }
 
   const int64_t size = State<C>::size(problem);
   const Buffer<C> kept(slots * size);
   const auto state_in = [&](int64_t slot) { return State<C>(problem, kept.data() + slot * size); };
   const int64_t token_cost = problem.query_heads * (problem.k.features + problem.v.features) * kBytes<C> / 2;
-  parallel_for(std::ssize(tasks), (tokens / std::ssize(tasks) + 1) * token_cost,
-               [&](int64_t begin, int64_t end) {
-                 Attender<C> attender(problem);
-                 const Buffer<C> own(size);
-                 for (int64_t i = begin; i < end; ++i) {
-                   const auto [segment, slot] = tasks[i];
-                   const State<C> state = slot == kNoSlot ? State<C>(problem, own.data()) : state_in(slot);
-                   attender.attend(segment, state);
-                   if (slot == kNoSlot) finish(problem, segment.sequence, state);
-                 }
-               });
+  // Tasks differ in length, so the threads share out their tokens, and take the tasks that start there.
+  std::vector<int64_t> starts{0};
+  for (const auto& [task, slot] : tasks) starts.push_back(starts.back() + task.end - task.begin + 1);
+  const auto task_from = [&](int64_t token) {
+    return std::ranges::lower_bound(starts, token) - starts.begin();
+  };
+  const auto run_tasks = [&](int64_t begin, int64_t end) {
+    if (begin == end) return;
+    Attender<C> attender(problem);
+    const Buffer<C> own(2 * size);
+    const State<C> later(problem, own.data() + size);
+    for (int64_t i = begin; i < end; ++i) {
+      auto [rest, slot] = tasks[i];
+      const State<C> state = slot == kNoSlot ? State<C>(problem, own.data()) : state_in(slot);
+      attender.attend(rest.take_chunk(chunks), state);
+      while (rest.begin < rest.end) {
+        attender.attend(rest.take_chunk(chunks), later);
+        merge_into(state, later, problem.query_heads);
+      }
+      if (slot == kNoSlot) finish(problem, rest, state);
+    }
+  };
+  parallel_for(starts.back(), token_cost,
+               [&](int64_t begin, int64_t end) { run_tasks(task_from(begin), task_from(end)); });
   for (std::size_t i = 0; i < tasks.size();) {
     const auto [first, slot] = tasks[i++];
     if (slot == kNoSlot) continue;
-    int64_t count = 1;
-    for (; i < tasks.size() && tasks[i].first.sequence == first.sequence; ++i) ++count;
-    join_pairwise(count, [&, slot = slot](int64_t into, int64_t from) {
-      merge_into(state_in(slot + into), state_in(slot + from), problem.query_heads);
-    });
-    finish(problem, first.sequence, state_in(slot));
+    for (; i < tasks.size() && tasks[i].first.query == first.query; ++i)
+      merge_into(state_in(slot), state_in(tasks[i].second), problem.query_heads);
+    finish(problem, first, state_in(slot));
   }
 }
 

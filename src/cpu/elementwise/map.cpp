@@ -28,11 +28,7 @@ struct GeneralScale : Arithmetic<3> {
       : cap(splat(static_cast<C>(options.softcap))), caps(options.softcap > 0) {}
   void operator()(const Vec<C>* in, Vec<C>* out) const {
     out[0] = hn::MulAdd(in[1], in[0], in[2]);
-    if (!caps) return;
-    // Where tanh changes nothing, the ratio may have lost its digits to underflow.
-    const Vec<C> ratio = hn::Div(out[0], cap);
-    const auto changes = hn::Gt(hn::Mul(ratio, ratio), splat(std::numeric_limits<C>::epsilon()));
-    out[0] = hn::IfThenElse(changes, hn::Mul(cap, tanh(ratio)), out[0]);
+    if (caps) out[0] = softcap(out[0], cap);
   }
 };
 

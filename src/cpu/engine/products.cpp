@@ -105,7 +105,7 @@ class Bands {
       : a_(static_cast<const C*>(a.data)), stride_(stride), columns_(extent.columns) {
     constexpr int64_t kPage = 4096 / kBytes<C>;
     const bool streams = columns_ >= std::clamp(std::abs(stride) / 2, 4 * kLanes<C>, kPage);
-    if (a.type == dtype_of<C> && vectors.count == 1 && streams)
+    if (a.type == dtype_of<C> && vectors.count == 1 && !vectors.invariant && streams)
       height_ = (extent.rows & -banded_rows<C>(stride)) / kBands;
   }
 

@@ -13,6 +13,8 @@ struct Vectors {
   int64_t count = 1;
   int64_t pitch = 0;
   int64_t result_pitch = 0;
+  /// Whether the order of the sums must not follow the matrix's address and stride.
+  bool invariant = false;
 };
 
 inline constexpr int kBands = 8;

@@ -21,5 +21,14 @@ HWY_API V tanh(V x) {
   return hn::CopySign(hn::Div(numerator, hn::MulAdd(small, small, one)), x);
 }
 
+/// cap * tanh(x / cap).
+template <class V>
+HWY_API V softcap(V x, V cap) {
+  // Where tanh changes nothing, the ratio may have lost its digits to underflow.
+  const V ratio = hn::Div(x, cap);
+  const auto changes = hn::Gt(hn::Mul(ratio, ratio), splat(std::numeric_limits<hn::TFromV<V>>::epsilon()));
+  return hn::IfThenElse(changes, hn::Mul(cap, tanh(ratio)), x);
+}
+
 }  // namespace eaves::cpu::EAVES_TARGET
 HWY_AFTER_NAMESPACE();

@@ -1,19 +1,18 @@
-// decode_attention: how the tokens are split, and the plain kernel for what the tensor cores do not take.
+// decode_attention: the launches, and the plain kernel for what the tensor cores do not take.
 
 #include "cuda/attention/decode.cuh"
 #include "cuda/backend.h"
-#include "problem/softmax.h"
+#include "cuda/device/softcap.cuh"
+#include "eaves/error.h"
 
 namespace eaves::cuda {
 namespace {
 
+/// The keys that a warp of the plain kernel takes at a time.
 constexpr int kPlainRun = 4;
-constexpr int kPlainFeatures = 128;
+constexpr int kPlainOwn = kTeamThreads / kWarp;
 
-template <class C>
-using PlainBlock = AttentionBlock<C, 1, kPlainFeatures>;
-
-/// One feature of each token of a run, or zeros from token `count` on.
+/// One feature of each key of a run, or zeros from key `count` on.
 template <class C, class T>
 EAVES_DEVICE auto load_run(const DecodeAttentionProblem::Cache& cache, const Offsets<kPlainRun>& offsets,
                            int64_t feature, int count) {
@@ -28,155 +27,202 @@ EAVES_DEVICE auto load_run(const DecodeAttentionProblem::Cache& cache, const Off
   return widen<C>(pack);
 }
 
-/// Any types, strides and head sizes: a block takes one query head, and a warp's lanes take its features.
+/// One warp's runs of these keys, by the online softmax. Its lanes take the features in turn.
 template <class C>
-__global__ void __launch_bounds__(kAttentionThreads)
-    decode_attention_plain(const __grid_constant__ DecodeAttention args) {
-  using Block = PlainBlock<C>;
-  constexpr int kOwn = kPlainFeatures / kWarp;
+EAVES_DEVICE Attended<C, kPlainOwn> attend_runs(const DecodeAttention& args, const AttentionBlock& block,
+                                                const KeyRange& keys) {
   const DecodeAttentionProblem& problem = args.problem;
-  const Block block(args);
-  begin_kernel();
-
-  const auto tokens = block.tokens(kPlainRun);
+  const int lane = thread_index() % kWarp;
   const C scale = static_cast<C>(problem.scale) * value_of<C>(problem.k.scale);
-  Partial<C> weights{-kInfinity<C>, 0};
-  Values<C, kOwn> sums{};
-  for (int64_t first = tokens.first; first < tokens.end; first += tokens.step) {
-    const int count = at_most(tokens.end - first, kPlainRun);
-    const auto slot = block.slot_of(first + std::min(Block::lane(), count - 1));
-    if (__any_sync(kWholeWarp, slot.bad)) {
+  const int64_t q_offset = block.q_offset(0);
+  Attended<C, kPlainOwn> result;
+  auto& [weights, sums] = result;
+  for (int64_t first = keys.begin + thread_index() / kWarp * kPlainRun; first < keys.end;
+       first += kTeamWarps * kPlainRun) {
+    const int count = at_most(keys.end - first, kPlainRun);
+    const int64_t key = first + std::min(lane, count - 1);
+    const Divisor::Result slot = args.page_size.divide(key);
+    const int64_t page = problem.page_table.data == nullptr
+                             ? block->sequence
+                             : load_index(problem.page_table, block->sequence * problem.page_table_stride[0] +
+                                                                  slot.quotient * problem.page_table_stride[1]);
+    if (__any_sync(kWholeWarp, page < 0 || page >= problem.pages)) {
       weights.peak = std::numeric_limits<C>::quiet_NaN();
       break;
     }
-    const auto of_each_token = [](int64_t offset) {
+    const auto offsets_in = [&](const DecodeAttentionProblem::Cache& cache) {
+      const int64_t offset = page * cache.strides.batch + slot.remainder * cache.strides.token +
+                             block->cache_head * cache.strides.head;
       Offsets<kPlainRun> offsets;
 #pragma unroll
       for (int i = 0; i < kPlainRun; ++i) offsets[i] = __shfl_sync(kWholeWarp, offset, i);
       return offsets;
     };
 
-    Values<C, kPlainRun> values[kOwn];
+    Values<C, kPlainRun> values[kPlainOwn];
     switch_float<C>(problem.v.array.type, [&]<class T>(std::type_identity<T>) {
-      const auto offsets = of_each_token(block.row_offset(problem.v, slot));
+      const auto offsets = offsets_in(problem.v);
 #pragma unroll
-      for (int f = 0; f < kOwn; ++f) {
-        const int feature = f * kWarp + Block::lane();
-        values[f] = load_run<C, T>(problem.v, offsets, block.first_feature() + feature,
-                                   feature < block.features() ? count : 0);
+      for (int f = 0; f < kPlainOwn; ++f) {
+        const int feature = block->feature_group * kTeamThreads + f * kWarp + lane;
+        values[f] = load_run<C, T>(problem.v, offsets, feature, feature < problem.v.features ? count : 0);
       }
     });
     Values<C, kPlainRun> scores{};
     switch_float<C>(problem.k.array.type, [&]<class T>(std::type_identity<T>) {
-      const auto offsets = of_each_token(block.row_offset(problem.k, slot));
+      const auto offsets = offsets_in(problem.k);
 #pragma unroll 1
-      for (int64_t feature = Block::lane(); feature < problem.k.features; feature += kWarp) {
-        const auto keys = load_run<C, T>(problem.k, offsets, feature, kPlainRun);
-        const C query =
-            load_as<C>({problem.q, problem.type}, block.q_offset(0) + feature * problem.q_strides.feature);
+      for (int64_t feature = lane; feature < problem.k.features; feature += kWarp) {
+        const auto run = load_run<C, T>(problem.k, offsets, feature, kPlainRun);
+        const C query = load_as<C>({problem.q, problem.type}, q_offset + feature * problem.q_strides.feature);
 #pragma unroll
-        for (int i = 0; i < kPlainRun; ++i) scores[i] += query * keys[i];
+        for (int i = 0; i < kPlainRun; ++i) scores[i] = std::fma(query, run[i], scores[i]);
       }
     });
 
+    for (C& score : scores) score = rounded_product(reduce_lanes(score, Plus{}), scale);
+    apply_softcap<C>(scores, problem.softcap);
     C peak = weights.peak;
 #pragma unroll
     for (int i = 0; i < kPlainRun; ++i) {
-      const C product = reduce_lanes(scores[i], Plus{});
-      scores[i] = i < count ? rounded_product(product, scale) : -kInfinity<C>;
+      if (i >= count) scores[i] = -kInfinity<C>;
       peak = max_or_nan(peak, scores[i]);
     }
     const C decay = fast_exp(weights.peak - shift_for(peak));
-    weights = {peak, weights.total * decay};
+    weights = {peak, rounded_product(weights.total, decay)};
     for (C& sum : sums) sum *= decay;
 #pragma unroll
     for (int i = 0; i < kPlainRun; ++i) {
       const C weight = fast_exp(scores[i] - shift_for(peak));
       weights.total += weight;
 #pragma unroll
-      for (int f = 0; f < kOwn; ++f) sums[f] += weight * values[f][i];
+      for (int f = 0; f < kPlainOwn; ++f) sums[f] = std::fma(weight, values[f][i], sums[f]);
     }
   }
+  return result;
+}
 
-  if (Block::lane() == 0) Block::sum_of(0).weights = weights;
+template <class C>
+struct WarpSums {
+  C sums[kTeamThreads];
+  Partial<C> weights;
+};
+
+/// Any types and head sizes: a block takes one row, and has a thread for each of its features of the values.
+template <class C>
+__global__ void __launch_bounds__(kTeamThreads)
+    decode_attention_plain(const __grid_constant__ DecodeAttention args) {
+  BlockWork work;
+  AttentionBlock block(args, work);
+  block.take_place();
+  begin_kernel();
+  if (!block.find_work()) return;
+
+  auto* warps = reinterpret_cast<WarpSums<C>*>(dynamic_shared());
+  const OwnFeatures<1> own{block->feature_group * kTeamThreads + thread_index()};
+  Attended<C, 1> joined;
+  for (int tile = work.share.tiles.begin; block.delivers();) {
+    const int end = block.chunk_end(tile);
+    const auto [weights, sums] = attend_runs<C>(args, block, work.keys.within({tile, end}));
+    WarpSums<C>& published = warps[thread_index() / kWarp];
+    __syncthreads();
 #pragma unroll
-  for (int f = 0; f < kOwn; ++f) Block::sum_of(0).values[f * kWarp + Block::lane()] = sums[f];
-  block.finish();
+    for (int f = 0; f < kPlainOwn; ++f) published.sums[f * kWarp + thread_index() % kWarp] = sums[f];
+    if (thread_index() % kWarp == 0) published.weights = weights;
+    __syncthreads();
+    Attended<C, 1> chunk;
+#pragma unroll 1
+    for (int warp = 0; warp < kTeamWarps; ++warp)
+      chunk.join({warps[warp].weights, {warps[warp].sums[thread_index()]}});
+    block.deliver(0, end, chunk, joined, own);
+    if (end == work.share.tiles.end) break;
+    tile = end;
+  }
+  block.finish<C, kTeamThreads>();
+}
+
+struct SlotJoin {
+  DecodeAttention attention;
+  SmallDivisor query_heads;
+  SmallDivisor blocks_per_row;
+};
+
+/// A block takes some features of one row.
+template <class C>
+__global__ void __launch_bounds__(kTeamThreads) join_attention_slots(const __grid_constant__ SlotJoin join) {
+  const DecodeAttention& args = join.attention;
+  const auto [row, group] = join.blocks_per_row.divide(static_cast<int>(block_index()));
+  const auto [query, head] = join.query_heads.divide(row);
+  begin_kernel();
+  admit_next_kernel();
+  // Bad offsets may have left a row's count unwritten.
+  const int parts = std::min(args.parts[row], args.split.slots);
+  if (parts > 0) join_slots<C>(args, {query, head}, parts, group * kTeamThreads + thread_index());
 }
 
 AttentionKernel kernel_for(const DecodeAttentionProblem& problem, const DeviceInfo& device) {
   const auto tensor = tensor_attention_kernel(problem);
-  if (tensor && tensor->shared_bytes <= device.max_shared_bytes) return *tensor;
+  if (tensor && tensor->needs.team_bytes + tensor->needs.stage_bytes <= device.max_shared_bytes) return *tensor;
   return with_type<double, float>(compute_type(problem.type), []<class C>(std::type_identity<C>) {
-    return AttentionKernel{decode_attention_plain<C>, 1, kPlainFeatures, kPlainRun,
-                           PlainBlock<C>::shared_bytes()};
+    return AttentionKernel{decode_attention_plain<C>,
+                           {.team_rows = 1,
+                            .most_teams = 1,
+                            .features = kTeamThreads,
+                            .team_bytes = kTeamWarps * kWidth<WarpSums<C>>,
+                            .stage_bytes = 0,
+                            .teams_to_fill = 8}};
   });
 }
 
-/// Joins the parts that `launched` wrote into the problem's outputs.
-void merge_parts(const DecodeAttentionProblem& problem, const DecodeAttention& launched, const Queue& queue) {
-  const auto rows_of = [](const DecodeAttentionProblem& of) {
-    return Axes<2>{2,
-                   {of.sequences, of.query_heads},
-                   {{of.out_strides.batch, of.out_strides.head}, {of.out_lse_stride[0], of.out_lse_stride[1]}}};
-  };
-  const MergeProblem::Stack stack{.value = {launched.problem.out, launched.out_type},
-                                  .lse = launched.problem.out_lse,
-                                  .feature_stride = 1,
-                                  .depth_stride = {launched.out_part_stride, launched.lse_part_stride},
-                                  .rows = rows_of(launched.problem)};
-  run(MergeProblem{.stacks = {&stack, 1},
-                   .depth = launched.parts.value(),
-                   .out = {problem.out, problem.type},
-                   .out_lse = problem.out_lse,
-                   .features = problem.v.features,
-                   .out_feature_stride = problem.out_strides.feature,
-                   .rows = rows_of(problem),
-                   .base_two = false},
-      queue);
+bool in_packs(const DecodeAttentionProblem::Cache& cache) {
+  const HeadStrides& strides = cache.strides;
+  const int lanes = kPackBytes / size_of(cache.array.type);
+  return strides.feature == 1 && misalignment(cache.array.data) == 0 &&
+         (strides.batch | strides.token | strides.head | cache.features) % lanes == 0;
 }
 
 }  // namespace
 
 void run(const DecodeAttentionProblem& problem, const Queue& queue) {
-  const AttentionKernel chosen = kernel_for(problem, queue.info());
-  const int64_t features = problem.v.features;
-  const int64_t queries_per_head = problem.query_heads / problem.cache_heads;
-  const int64_t head_groups = ceil_div(queries_per_head, chosen.heads);
-  const int64_t feature_groups = std::max<int64_t>(1, ceil_div(features, chosen.features));
-  const int64_t blocks = problem.sequences * problem.cache_heads * head_groups * feature_groups;
-  const int64_t longest =
-      std::clamp<int64_t>(problem.pages_per_sequence * problem.page_size, 1, problem.window);
-  const auto [parts, cluster] = split_tokens(ceil_div(longest, chosen.run), blocks, queue.info());
-
-  DecodeAttention args{.problem = problem,
-                       .out_type = problem.type,
-                       .out_part_stride = 0,
-                       .lse_part_stride = 0,
-                       .cluster_log2 = log2_of(cluster),
-                       .parts = Divisor(parts),
-                       .cache_heads = Divisor(problem.cache_heads),
-                       .head_groups = Divisor(head_groups),
-                       .feature_groups = Divisor(feature_groups),
-                       .queries_per_head = queries_per_head,
-                       .page_size = Divisor(std::max<int64_t>(1, problem.page_size))};
-  const Grid grid{blocks * parts * cluster, kAttentionThreads, chosen.shared_bytes, cluster};
-  if (parts == 1) return launch(chosen.kernel, grid, queue, args);
-
-  const int64_t rows = problem.sequences * problem.query_heads;
-  args.out_type = compute_type(problem.type);
-  const int64_t lse_bytes = parts * rows * size_of(args.out_type);
-  const Scratch scratch(queue, lse_bytes * (features + 1));
-  args.problem.out = scratch.as<void>();
-  args.problem.out_strides = {
-      .batch = problem.query_heads * features, .token = 0, .head = features, .feature = 1};
-  args.out_part_stride = rows * features;
-  args.problem.out_lse = scratch.as<std::byte>() + lse_bytes * features;
-  args.problem.out_lse_stride[0] = problem.query_heads;
-  args.problem.out_lse_stride[1] = 1;
-  args.lse_part_stride = rows;
-  launch(chosen.kernel, grid, queue, args);
-  merge_parts(problem, args, queue);
+  const int64_t rows = problem.queries * problem.query_heads;
+  if (std::max({rows, problem.sequences, problem.v.features}) > kMostCounted)
+    throw DeviceError("decode_attention: one launch holds at most 2^30 sequences, heads or features");
+  const auto [kernel, needs] = kernel_for(problem, queue.info());
+  const AttentionPlan plan = plan_attention(problem, needs, queue.info());
+  const int64_t heads_per_key = problem.query_heads / problem.cache_heads;
+  const int64_t group_rows = int64_t{plan.teams} * needs.team_rows;
+  const bool joins_later = plan.split.blocks.value() > plan.grid.cluster;
+  const DType compute = compute_type(problem.type);
+  const int64_t pitch = round_up(problem.v.features, kLanes<float>);
+  const int64_t column_bytes = rows * plan.split.slots * size_of(compute);
+  const Scratch scratch(queue, column_bytes * (pitch + 2) + (joins_later ? rows * sizeof(int) : 0));
+  std::byte* weights = scratch.as<std::byte>() + column_bytes * pitch;
+  const DecodeAttention args{
+      .problem = problem,
+      .split = plan.split,
+      .teams = plan.teams,
+      .stages = plan.stages,
+      .cluster = plan.grid.cluster,
+      .packed = in_packs(problem.k) && in_packs(problem.v),
+      .heads_per_key = SmallDivisor(heads_per_key),
+      .group_rows = SmallDivisor(group_rows),
+      .page_size = Divisor(std::max<int64_t>(1, problem.page_size)),
+      .small_page_size = SmallDivisor(std::clamp<int64_t>(problem.page_size, 1, kMostCounted)),
+      .feature_groups = SmallDivisor(plan.columns / problem.cache_heads),
+      .columns = SmallDivisor(plan.columns),
+      .groups = SmallDivisor(plan.groups),
+      .groups_per_sequence = SmallDivisor(ceil_div(heads_per_key, group_rows)),
+      .slot_sums = scratch.as<void>(),
+      .slot_weights = weights,
+      .parts = joins_later ? reinterpret_cast<int*>(weights + 2 * column_bytes) : nullptr,
+      .slot_pitch = static_cast<int>(pitch)};
+  launch(kernel, plan.grid, queue, args);
+  if (!joins_later) return;
+  const int64_t blocks_per_row = std::max<int64_t>(1, ceil_div(problem.v.features, kTeamThreads));
+  with_type<double, float>(compute, [&]<class C>(std::type_identity<C>) {
+    launch(join_attention_slots<C>, {rows * blocks_per_row, kTeamThreads}, queue,
+           {args, SmallDivisor(problem.query_heads), SmallDivisor(blocks_per_row)});
+  });
 }
 
 }  // namespace eaves::cuda

@@ -1,316 +1,386 @@
-// decode_attention on the tensor cores. Each warp streams runs of 16 tokens through its own shared memory. A
-// product does not care in which order it meets the features, so each lane keeps the whole packs that it reads.
+// decode_attention on the tensor cores. A block streams tiles of keys and values through shared memory, and
+// each of its teams attends 16 rows to them by the online softmax. A team's warps divide the keys for the
+// scores, and the features for the values. So a row has one running sum, whatever rows are beside it, and a
+// hidden key adds an exact zero.
 
-#include "cuda/attention/decode.cuh"
-#include "cuda/device/mma.cuh"
+#include "cuda/attention/decode_tiles.cuh"
+#include "cuda/device/softcap.cuh"
 
 namespace eaves::cuda {
 namespace {
 
-constexpr int kHeads = 8;
-constexpr int kRun = 16;
+/// Registers allow 16 warps, or 8 with the largest heads.
+template <int Depth>
+constexpr int kMostTeams = Depth <= 128 ? 4 : 2;
 
-/// What the tensor cores are given for a cache's type.
-template <class Cache>
-using Operand = std::conditional_t<kWidth<Cache> == 1, f16, Cache>;
+/// What a team's warps tell each other.
+template <class T, int Depth>
+struct alignas(kPackBytes) Exchange {
+  /// bf16 has the range of float. For f16 the weights are scaled up to the top of its range, and passed on
+  /// whole, so that what the smallest still lose to underflow can go into further products.
+  static constexpr bool kUnderflows = std::is_same_v<T, f16>;
+  static constexpr float kGain = kUnderflows ? 0x1p15F : 1;
+  using Weight = std::conditional_t<kUnderflows, float, T>;
 
-/// Elements 2 * i and the next.
-template <class Cache, int N>
-EAVES_DEVICE uint32_t operand_pair(const Pack<Cache, N>& pack, int i) {
-  if constexpr (kWidth<Cache> == 1) {
-    return fp8_pair_to_f16<Cache>(pack.word[i / 2] >> i % 2 * 16);
-  } else {
-    return pack.word[i];
-  }
+  union {
+    /// Until the warps have them in registers.
+    T queries[kRun][Depth + kLanes<T>];
+    /// Each lane's, for every 8 keys.
+    Weight weights[kTileKeys / 8][kWarp][4];
+  };
+  /// Turn a row's products into scores.
+  float scales[kRun];
+  float peaks[kRun][kTeamWarps];
+  float totals[kRun][kTeamWarps];
+  uint32_t has_subnormals[kTeamWarps];
+  /// Here they take no registers.
+  BlockWork work;
+  KeySource source;
+};
+
+/// What f16 loses of a subnormal is at most 2^-25, which this brings to the top of its range. So many levels
+/// reach the least weight of a float.
+constexpr float kLevelStep = 0x1p40F;
+constexpr int kLevels = 3;
+
+EAVES_DEVICE bool is_subnormal_in_f16(float weight) { return std::abs(weight) < 0x1p-14F && weight != 0; }
+
+/// Over the four lanes that share a row.
+template <class Op>
+EAVES_DEVICE float reduce_row(float value, Op op) {
+  value = op(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return op(value, __shfl_xor_sync(kWholeWarp, value, 2));
 }
 
-/// A run's keys or values. `Lanes` lanes share a row when it is read, and `Padding` bytes keep the rows that
-/// are read together in different banks.
-template <class Cache, int Depth, int Lanes, int Padding>
-struct alignas(kPackBytes) StagedRows {
-  static constexpr int N = std::min(kLanes<Cache>, Depth / Lanes);
-  static constexpr int kPairs = Depth / Lanes / 2;
-
-  Cache rows[kRun][Depth + Padding / kWidth<Cache>];
-
-  /// Starts to copy `count` rows, and zeros for the rest. Lane first_lane + i has the offset of row i.
-  EAVES_DEVICE void fetch(const DecodeAttentionProblem::Cache& cache, int64_t offset, int first_lane, int count,
-                          int lane) {
-    constexpr int kPacks = Depth / kLanes<Cache>;
-    const int feature = lane % kPacks * kLanes<Cache>;
-    const Cache* data = static_cast<const Cache*>(cache.array.data) + feature;
-    const int present = feature < cache.features ? count : 0;
-    __syncwarp();
-    if (count > 0) {
-#pragma unroll
-      for (int first = 0; first < kRun; first += kWarp / kPacks) {
-        const int token = first + lane / kPacks;
-        copy_async_padded(&rows[token][feature], data + __shfl_sync(kWholeWarp, offset, first_lane + token),
-                          token < present ? kPackBytes : 0);
-      }
-    }
-    commit_copies();
-  }
-
-  /// Where the pair starts that a row's lane `member` has as its `pair`.
-  static EAVES_DEVICE int feature_of(int member, int pair) {
-    return (2 * pair / N * Lanes + member) * N + 2 * pair % N;
-  }
-
-  /// The pack that starts with that pair.
-  [[nodiscard]] EAVES_DEVICE Pack<Cache, N> read(int token, int member, int pair) const {
-    return load<Cache, N>(&rows[token][feature_of(member, pair)]);
-  }
-};
-
+/// One warp's arithmetic. A lane has two rows, 8 apart. A barrier must lie between each of the steps, which are
+/// stage_queries() and take_queries(), then for each tile score(), weigh() and add_values().
 template <class Cache, int Depth>
-struct StagedRun {
-  using Key = StagedRows<Cache, Depth, 4, Depth * kWidth<Cache> % 128 == 0 ? 64 : 0>;
-  using Value = StagedRows<Cache, Depth, 8, 16>;
-  Key keys;
-  Value values;
-};
-
-template <class Cache, int Depth>
-struct alignas(kPackBytes) StagedQuery {
-  Operand<Cache> features[Depth];
-  /// Turns this head's products into scores.
-  float scale;
-  /// Puts the reads of neighbouring heads in different banks.
-  std::byte padding[kWidth<Cache> == 1 ? 12 : 60];
-
-  /// By one warp. A head that is not `present` is zero.
-  EAVES_DEVICE void fill(const DecodeAttentionProblem& problem, int64_t offset, bool present, int lane) {
-    constexpr int kOwn = Depth / kWarp;
-    const int count = present ? static_cast<int>(problem.k.features) - lane * kOwn : 0;
-    const int64_t stride = problem.q_strides.feature;
-    const auto bits = load_some<f16, kOwn>(static_cast<const f16*>(problem.q) + offset + lane * kOwn * stride,
-                                           0, count, stride);
-    auto pack = std::bit_cast<Pack<Operand<Cache>, kOwn>>(bits);
-    float factor = static_cast<float>(problem.scale);
-    if constexpr (kWidth<Cache> == 1) {
-      // A power of two brings the largest feature just under 2^15, so that bf16 fits f16.
-      auto values = problem.type == DType::f16 ? widen(bits) : widen(std::bit_cast<Pack<bf16, kOwn>>(bits));
-      float largest = 0;
-      for (const float value : values) largest = std::max(largest, std::abs(value));
-      const auto exponent = static_cast<int>(std::bit_cast<uint32_t>(reduce_lanes(largest, Max{})) >> 23);
-      const int up = 127 + 14 - exponent;
-      for (float& value : values) value = std::ldexp(value, up);
-      pack = narrow<f16>(values);
-      factor = std::ldexp(factor * value_of<float>(problem.k.scale), -up);
-    }
-    store(features + lane * kOwn, pack);
-    if (lane == 0) scale = factor;
-  }
-};
-
-/// A lane's weights for a run, as the tensor cores take them. bf16 has the range of float. For f16 they are
-/// scaled up to the top of its range, and what the smallest still lose to underflow is left for further
-/// products.
-template <class T>
-class RunWeights {
-  static constexpr bool kUnderflows = std::is_same_v<T, f16>;
+class Attender {
+  using T = Operand<Cache>;
+  using Tiles = Stage<Cache, Depth>;
+  using Shared = Exchange<T, Depth>;
+  static constexpr int kQueryRows = kRun / kTeamWarps;
+  static constexpr int kQueryLanes = Depth / kWarp;
 
  public:
-  static constexpr float kGain = kUnderflows ? 0x1p15F : 1;
+  EAVES_DEVICE Attender(const DecodeAttentionProblem& problem, const AttentionBlock& block, Shared& shared)
+      : problem_(problem), block_(block), shared_(shared) {}
 
-  EAVES_DEVICE explicit RunWeights(const Values<float, 4>& weights) : scaled_(weights) {
-    for (float& weight : scaled_) weight *= kGain;
-  }
+  static EAVES_DEVICE int team() { return static_cast<int>(threadIdx.x / kTeamThreads); }
+  static EAVES_DEVICE int run() { return static_cast<int>(threadIdx.x / kWarp % kTeamWarps); }
+  static EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-  [[nodiscard]] EAVES_DEVICE std::array<uint32_t, 2> operand() const {
-    const Pack<T, 4> pack = narrow<T>(scaled_);
-    return {pack.word[0], pack.word[1]};
-  }
-  /// What a product with operand() must be multiplied by to match the first.
-  [[nodiscard]] EAVES_DEVICE float unit() const { return unit_; }
-
-  /// By the whole warp: goes on to what operand() lost of its subnormals, if it had any. That takes scores more
-  /// than 20 apart.
-  EAVES_DEVICE bool take_remainders() {
-    if constexpr (!kUnderflows) return false;
-    // A remainder is at most half the least subnormal, 2^-25.
-    constexpr float kStep = 0x1p40F;
-    const auto is_subnormal = [](float weight) { return std::abs(weight) < 0x1p-14F && weight != 0; };
-    bool any = false;
-    for (const float weight : scaled_) any |= is_subnormal(weight);
-    if (!__any_sync(kWholeWarp, any)) return false;
-    const auto taken = widen(narrow<T>(scaled_));
+  /// The warps take the rows in turn. One that is absent is zero.
+  [[nodiscard]] EAVES_DEVICE auto load_queries() const {
+    std::array<Pack<f16, kQueryLanes>, kQueryRows> bits{};
+    const int64_t stride = problem_.q_strides.feature;
+    const int first = lane() * kQueryLanes;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scaled_[i] = is_subnormal(scaled_[i]) ? (scaled_[i] - taken[i]) * kStep : 0;
-    unit_ *= 1 / kStep;
-    return true;
+    for (int i = 0; i < kQueryRows; ++i) {
+      const int row = team() * kRun + i * kTeamWarps + run();
+      if (row >= block_->rows) break;
+      bits[i] = load_some<f16, kQueryLanes>(
+          static_cast<const f16*>(problem_.q) + block_.q_offset(row) + first * stride, 0,
+          static_cast<int>(problem_.k.features) - first, stride);
+    }
+    return bits;
+  }
+
+  EAVES_DEVICE void stage_queries(const std::array<Pack<f16, kQueryLanes>, kQueryRows>& bits) const {
+#pragma unroll
+    for (int i = 0; i < kQueryRows; ++i) {
+      auto pack = std::bit_cast<Pack<T, kQueryLanes>>(bits[i]);
+      auto factor = static_cast<float>(problem_.scale);
+      if constexpr (Tiles::kFp8) {
+        // A power of two brings the largest feature just under 2^15, so that bf16 fits f16.
+        auto values = problem_.type == DType::f16 ? widen(bits[i])
+                                                  : widen(std::bit_cast<Pack<bf16, kQueryLanes>>(bits[i]));
+        float largest = 0;
+        for (const float value : values) largest = std::max(largest, std::abs(value));
+        const auto exponent = static_cast<int>(std::bit_cast<uint32_t>(reduce_lanes(largest, Max{})) >> 23);
+        const int up = 127 + 14 - exponent;
+        for (float& value : values) value = std::ldexp(value, up);
+        pack = narrow<f16>(values);
+        factor = std::ldexp(factor * value_of<float>(problem_.k.scale), -up);
+      }
+      store(shared_.queries[i * kTeamWarps + run()] + lane() * kQueryLanes, pack);
+      if (lane() == 0) shared_.scales[i * kTeamWarps + run()] = factor;
+    }
+  }
+
+  EAVES_DEVICE void take_queries() {
+#pragma unroll
+    for (int step = 0; step < Depth / 16; ++step)
+      query_[step] = Tiles::query_fragment(shared_.queries[row(0)], shared_.queries[row(1)], step, lane());
+  }
+
+  /// Scores this warp's keys of a tile, and tells the team their peaks.
+  EAVES_DEVICE void score(const Tiles& stage, int tile) {
+    const auto products = stage.score(query_, run(), lane());
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      scores_[i] = rounded_product(products[i / 4][i % 4], shared_.scales[row(i / 2 % 2)]);
+    apply_softcap<float>(scores_, problem_.softcap);
+    // The last row's keys, counted from the tile's first. No row lags by as much as a tile.
+    const int end = static_cast<int>(block_->last_end) - tile * kTileKeys;
+    const int begin = end - at_most(problem_.window, kMostCounted);
+    if (begin > 0 || end < 2 * kTileKeys) {
+      const int lags[] = {block_.lag_of(team() * kRun + row(0)), block_.lag_of(team() * kRun + row(1))};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int key = run() * kRun + i / 4 * 8 + lane() % 4 * 2 + i % 2 + lags[i / 2 % 2];
+        if (key < begin || key >= end) scores_[i] = -kInfinity<float>;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float peak = scores_[2 * r];
+      for (const int i : {1, 4, 5}) peak = max_or_nan(peak, scores_[2 * r + i]);
+      peak = reduce_row(peak, Max{});
+      if (lane() % 4 == 0) shared_.peaks[row(r)][run()] = peak;
+    }
+  }
+
+  /// Turns the scores into weights for the team, and at the end of a chunk tells it their totals.
+  EAVES_DEVICE void weigh(bool ends_chunk) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float peak = weights_[r].peak;
+      for (const float other : widen(load(shared_.peaks[row(r)]))) peak = max_or_nan(peak, other);
+      decays_[r] = fast_exp(weights_[r].peak - shift_for(peak));
+      weights_[r] = {peak, rounded_product(weights_[r].total, decays_[r])};
+    }
+    bool subnormal = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Values<float, 4> scaled;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float weight = fast_exp(scores_[4 * half + i] - shift_for(weights_[i / 2].peak));
+        weights_[i / 2].total += weight;
+        scaled[i] = weight * Shared::kGain;
+        subnormal |= is_subnormal_in_f16(scaled[i]);
+      }
+      store(shared_.weights[2 * run() + half][lane()], narrow<typename Shared::Weight>(scaled));
+    }
+    if constexpr (Shared::kUnderflows) {
+      const bool any = __any_sync(kWholeWarp, subnormal);
+      if (lane() == 0) shared_.has_subnormals[run()] = any;
+    }
+    if (!ends_chunk) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float total = reduce_row(weights_[r].total, Plus{});
+      if (lane() % 4 == 0) shared_.totals[row(r)][run()] = total;
+    }
+  }
+
+  EAVES_DEVICE void add_values(const Tiles& stage) {
+    for (Product& sum : sums_) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum[i] *= decays_[i / 2];
+    }
+#pragma unroll
+    for (int first = 0; first < kTileKeys; first += 2 * kRun) {
+      stage.add_values(sums_, weights_from(first, 0), first, run(), lane());
+    }
+    if constexpr (Shared::kUnderflows) {
+      const auto flags = std::bit_cast<Fragment>(load(shared_.has_subnormals));
+      if ((flags[0] | flags[1] | flags[2] | flags[3]) != 0) add_remainders(stage);
+    }
+  }
+
+  /// Hands on the sums of the chunk before tile `end`, and starts the next. They are `empty` with no tiles.
+  EAVES_DEVICE void end_chunk(int end, bool empty, bool spoiled) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const auto totals = widen(load(shared_.totals[row(r)]));
+      Row chunk{{spoiled ? std::numeric_limits<float>::quiet_NaN() : weights_[r].peak,
+                 empty ? 0 : (totals[0] + totals[1]) + (totals[2] + totals[3])},
+                Tiles::sums_of_row(sums_, r)};
+      for (float& sum : chunk.sums) sum *= 1 / Shared::kGain;
+      block_.deliver(team() * kRun + row(r), end, chunk, joined_[r], Tiles::own_features(run(), lane()));
+      weights_[r] = Row{}.weights;
+    }
+    for (Product& sum : sums_) sum = {};
   }
 
  private:
-  Values<float, 4> scaled_;
-  float unit_ = 1;
-};
+  using Row = Attended<float, 2 * Tiles::kProducts>;
 
-template <class Cache, int Depth>
-__global__ void __launch_bounds__(kAttentionThreads, Depth <= 128 ? 2 : 1)
-    decode_attention_tensor(const __grid_constant__ DecodeAttention args) {
-  using Block = AttentionBlock<float, kHeads, Depth>;
-  using T = Operand<Cache>;
-  using Key = StagedRun<Cache, Depth>::Key;
-  using Value = StagedRun<Cache, Depth>::Value;
-  __shared__ StagedQuery<Cache, Depth> queries[kHeads];
-  const DecodeAttentionProblem& problem = args.problem;
-  const Block block(args);
-  const int lane = Block::lane();
-  // A lane's place in the operands' 8x8 matrices.
-  const int row = lane / 4;
-  const int quarter = lane % 4;
-  // Lane i finds the key of a run's token i, and lane 16 + i its value.
-  const auto& cache = lane < kRun ? problem.k : problem.v;
-  if (const auto slot = block.expected_slot(kRun, lane % kRun)) {
-    constexpr int kLine = 128 / kWidth<Cache>;
+  static EAVES_DEVICE int row(int lower) { return lane() / 4 + 8 * lower; }
 
-#pragma unroll
-    for (int feature = 0; feature < Depth; feature += kLine) {
-      if (feature < cache.features)
-        prefetch_to_l2(static_cast<const Cache*>(cache.array.data) + block.row_offset(cache, *slot) + feature);
-    }
-  }
-
-  begin_kernel();
-  admit_next_kernel();
-
-  const auto tokens = block.tokens(kRun);
-  auto& staged = reinterpret_cast<StagedRun<Cache, Depth>*>(Block::workspace())[Block::warp()];
-  bool bad_page = false;
-  int64_t offset = 0;
-  // Gives the tokens of the run from `first`, and sets their offsets. A bad page ends the warp's work.
-  const auto locate = [&](int64_t first) {
-    const int count = at_most(tokens.end - first, kRun);
-    if (count == 0) return 0;
-    const auto slot = block.slot_of(first + std::min(lane % kRun, count - 1));
-    offset = block.row_offset(cache, slot);
-    bad_page = __any_sync(kWholeWarp, slot.bad);
-    return bad_page ? 0 : count;
-  };
-  int count = locate(tokens.first);
-  staged.keys.fetch(problem.k, offset, 0, count, lane);
-  staged.values.fetch(problem.v, offset, kRun, count, lane);
-  queries[Block::warp()].fill(problem, block.q_offset(Block::warp()), Block::warp() < block.heads(), lane);
-  __syncthreads();
-  const StagedQuery<Cache, Depth>& query = queries[row];
-
-  // Of head `row`, over this lane's tokens.
-  Partial<float> weights{-kInfinity<float>, 0};
-  // Each holds a pair of features for heads 2 * quarter and the next.
-  std::array<float, 4> sums[Value::kPairs] = {};
-#pragma unroll 1
-  for (int64_t next = tokens.first + tokens.step; count > 0; next += tokens.step) {
-    const int next_count = locate(next);
-    const auto token_of = [&](int i) { return i / 2 * 8 + 2 * quarter + i % 2; };
-    wait_copies<1>();
-    __syncwarp();
-    std::array<float, 4> products[2] = {};
-#pragma unroll
-    for (int first = 0; first < Key::kPairs; first += Key::N / 2) {
-      const auto q = load<T, Key::N>(query.features + Key::feature_of(quarter, first));
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const auto key = staged.keys.read(8 * i + row, quarter, first);
-#pragma unroll
-        for (int pair = 0; pair < Key::N / 2; pair += 2) {
-          multiply_add<T>(products[i], {q.word[pair], 0, q.word[pair + 1], 0},
-                          {operand_pair(key, pair), operand_pair(key, pair + 1)});
-        }
-      }
-    }
-    staged.keys.fetch(problem.k, offset, 0, next_count, lane);
-
-    Values<float, 4> scores;
-    float peak = weights.peak;
+  /// This lane's weights of two runs, or from `level` 1 on what the level before lost of its subnormals.
+  [[nodiscard]] EAVES_DEVICE std::array<Fragment, 2> weights_from(int first_key, int level) const {
+    std::array<Pack<T, 4>, 4> packs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] =
-          token_of(i) < count ? rounded_product(products[i / 2][i % 2], query.scale) : -kInfinity<float>;
-      peak = max_or_nan(peak, scores[i]);
+      const auto stored = load<typename Shared::Weight, 4>(shared_.weights[first_key / 8 + i][lane()]);
+      if constexpr (Shared::kUnderflows) {
+        auto weights = widen(stored);
+#pragma unroll 1
+        for (int done = 0; done < level; ++done) {
+          const auto taken = widen(narrow<T>(weights));
+#pragma unroll
+          for (int k = 0; k < 4; ++k)
+            weights[k] = is_subnormal_in_f16(weights[k]) ? (weights[k] - taken[k]) * kLevelStep : 0;
+        }
+        packs[i] = narrow<T>(weights);
+      } else {
+        packs[i] = stored;
+      }
     }
-    peak = reduce_lanes(peak, Max{}, 4);
-    const float decay = fast_exp(weights.peak - shift_for(peak));
-    weights = {peak, weights.total * decay};
-    for (float& score : scores) {
-      score = fast_exp(score - shift_for(peak));
-      weights.total += score;
-    }
-    const float decays[2] = {__shfl_sync(kWholeWarp, decay, 8 * quarter),
-                             __shfl_sync(kWholeWarp, decay, 8 * quarter + 4)};
-    // Calls add(sum, values) for each of `sums`, with the run's values as the left operand of a product.
-    const auto for_each_sum = [&](auto add) {
+    return std::bit_cast<std::array<Fragment, 2>>(packs);
+  }
+
+  /// Adds the further levels of the weights. There are none unless scores lie more than 20 apart.
+  EAVES_DEVICE void add_remainders(const Tiles& stage) {
+    float unit = 1;
+#pragma unroll 1
+    for (int level = 1; level <= kLevels; ++level) {
+      unit *= 1 / kLevelStep;
+#pragma unroll 1
+      for (int first = 0; first < kTileKeys; first += 2 * kRun) {
+        const auto weights = weights_from(first, level);
+        uint32_t any = 0;
+        for (const Fragment& words : weights) any |= words[0] | words[1] | words[2] | words[3];
+        if (!__any_sync(kWholeWarp, any != 0)) continue;
+        Product parts[Tiles::kProducts] = {};
+        stage.add_values(parts, weights, first, run(), lane());
 #pragma unroll
-      for (int first = 0; first < Value::kPairs; first += Value::N / 2) {
-        Pack<Cache, Value::N> values[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] = staged.values.read(token_of(i), row, first);
-#pragma unroll
-        for (int pair = 0; pair < Value::N / 2; ++pair) {
-          std::array<uint32_t, 4> by_feature;
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            by_feature[i] = __byte_perm(operand_pair(values[i & 2], pair), operand_pair(values[i | 1], pair),
-                                        i % 2 == 0 ? 0x5410 : 0x7632);
-          }
-          add(sums[first + pair], by_feature);
+        for (int i = 0; i < 4 * Tiles::kProducts; ++i) {
+          // An infinite value is in the sum already, and here it may have met a zero.
+          const float part = parts[i / 4][i % 4];
+          sums_[i / 4][i % 4] = std::fma(std::isfinite(part) ? part : 0, unit, sums_[i / 4][i % 4]);
         }
       }
-    };
+    }
+  }
 
-    RunWeights<T> run(scores);
-    wait_copies<1>();
-    __syncwarp();
-    for_each_sum([&](auto& sum, const auto& values) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sum[i] *= decays[i % 2];
-      multiply_add<T>(sum, values, run.operand());
-    });
+  const DecodeAttentionProblem& problem_;
+  const AttentionBlock& block_;
+  Shared& shared_;
+  Fragment query_[Depth / 16]{};
+  Values<float, 8> scores_{};
+  float decays_[2]{};
+  /// Of this chunk. The totals are over this lane's keys.
+  Partial<float> weights_[2] = {Row{}.weights, Row{}.weights};
+  Product sums_[Tiles::kProducts]{};
+  Row joined_[2];
+};
+
+/// Waits for the oldest of so many groups of copies.
+EAVES_DEVICE void wait_for_stage(int stages) {
+  static_assert(kMostStages == 4);
+  if (stages == 2) return wait_copies<1>();
+  if (stages == 3) return wait_copies<2>();
+  if (stages == 4) return wait_copies<3>();
+  wait_copies();
+}
+
+/// Without a page table, asks L2 for the first tiles that the block takes if its sequence's page is full.
+template <class Cache, int Depth>
+EAVES_DEVICE void prefetch_full_page(const DecodeAttention& args, BlockWork work, int side, int own_key) {
+  constexpr int kTilesAhead = 2;
+  const DecodeAttentionProblem& problem = args.problem;
+  if (problem.page_table.data != nullptr || problem.query_offsets.data != nullptr) return;
+  const KeyRange seen = problem.seen(problem.capacity);
+  const TileRange tiles = args.split.share(seen.tiles(), work.rank).tiles;
+  work.keys = seen.within({tiles.begin, std::min(tiles.end, tiles.begin + kTilesAhead)});
+  const KeySource source = KeySource::of(problem, work, kWidth<Cache>);
 #pragma unroll 1
-    while (run.take_remainders()) {
-      for_each_sum([&](auto& sum, const auto& values) {
-        std::array<float, 4> part{};
-        multiply_add<T>(part, values, run.operand());
-        // An infinite value is in the sum already, and here it may have met a zero.
+  for (int key = source.begin + own_key; key < source.end; key += kTileKeys) {
+    const auto* row = std::bit_cast<const Cache*>(
+        KeySlot{static_cast<uint32_t>(work.sequence), 0, key}.address(problem, source, side, kWidth<Cache>));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sum[i] += std::isfinite(part[i]) ? part[i] * run.unit() : 0;
-      });
+    for (int feature = 0; feature < Depth; feature += kLineBytes / kWidth<Cache>) {
+      if (feature < (side == 0 ? problem.k : problem.v).features) prefetch_to_l2(row + feature);
     }
-    staged.values.fetch(problem.v, offset, kRun, next_count, lane);
-    count = next_count;
   }
-  if (bad_page) weights.peak = std::numeric_limits<float>::quiet_NaN();
-  __syncthreads();
+}
 
-  weights.total = reduce_lanes(weights.total, Plus{}, 4);
-  if (quarter == 0) Block::sum_of(row).weights = weights;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (2 * quarter + i >= block.heads()) continue;
-#pragma unroll
-    for (int pair = 0; pair < Value::kPairs; pair += 2) {
-      Values<float, 4> values{sums[pair][i], sums[pair][i + 2], sums[pair + 1][i], sums[pair + 1][i + 2]};
-      for (float& value : values) value *= 1 / RunWeights<T>::kGain;
-      store(Block::sum_of(2 * quarter + i).values + Value::feature_of(row, pair), narrow<float>(values));
+template <class Cache, int Depth>
+__global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
+    decode_attention_tensor(const __grid_constant__ DecodeAttention args) {
+  using Warp = Attender<Cache, Depth>;
+  auto* stages = reinterpret_cast<Stage<Cache, Depth>*>(dynamic_shared());
+  auto* exchanges = reinterpret_cast<Exchange<Operand<Cache>, Depth>*>(stages + args.stages);
+  // A thread finds one key of each tile, or on side 1 a value.
+  const int side = Warp::lane() / kRun;
+  const int own_key = Warp::run() * kRun + Warp::lane() % kRun;
+  BlockWork work{};
+  AttentionBlock starting(args, work);
+  starting.take_place();
+  starting.prefetch_indices();
+  if (args.packed && Warp::team() == 0) prefetch_full_page<Cache, Depth>(args, work, side, own_key);
+  begin_kernel();
+  admit_next_kernel();
+  if (!starting.find_work()) return;
+  if (threadIdx.x == 0) {
+    exchanges->work = work;
+    exchanges->source = KeySource::of(args.problem, work, kWidth<Cache>);
+  }
+  __syncthreads();
+  const AttentionBlock block(args, exchanges->work);
+
+  // The stage of step s has the keys of tile s and the values of tile s - 1, so a step needs only two barriers.
+  const TileRange& tiles = block->share.tiles;
+  KeySlot slot;
+  const auto look_up = [&](int step) {
+    slot = KeySlot::look_up(args, exchanges->source, block->sequence, (step - side) * kTileKeys + own_key);
+  };
+  const auto fetch_into = [&](Stage<Cache, Depth>& stage, int step) {
+    if (step <= tiles.end) {
+      if (slot.bad(args.problem)) exchanges->source.spoiled = true;
+      stage.fetch(args, slot.address(args.problem, exchanges->source, side, kWidth<Cache>), Warp::team(),
+                  Warp::run(), Warp::lane());
+      look_up(step + 1);
+    }
+    commit_copies();
+  };
+
+  if (block.delivers()) {
+    Warp warp(args.problem, block, exchanges[Warp::team()]);
+    const bool has_rows = Warp::team() * kRun < block->rows;
+    look_up(tiles.begin);
+    const auto queries = warp.load_queries();
+#pragma unroll 1
+    for (int i = 0; i < args.stages; ++i) fetch_into(stages[i], tiles.begin + i);
+    warp.stage_queries(queries);
+    __syncthreads();
+    warp.take_queries();
+
+    int chunk_end = block.chunk_end(tiles.begin);
+    int stage = 0;
+#pragma unroll 1
+    for (int step = tiles.begin;; ++step) {
+      wait_for_stage(args.stages);
+      __syncthreads();
+      if (has_rows && step > tiles.begin) warp.add_values(stages[stage]);
+      if (step == chunk_end) {
+        if (has_rows) warp.end_chunk(step, step == tiles.begin, exchanges->source.spoiled);
+        if (step == tiles.end) break;
+        chunk_end = block.chunk_end(step);
+      }
+      if (has_rows) warp.score(stages[stage], step);
+      __syncthreads();
+      fetch_into(stages[stage], step + args.stages);
+      if (has_rows) warp.weigh(step + 1 == chunk_end);
+      stage = stage + 1 < args.stages ? stage + 1 : 0;
     }
   }
-  block.finish();
+  block.finish<float, Depth>();
 }
 
 template <class Cache, int Depth>
 AttentionKernel kernel_of() {
-  return {
-      decode_attention_tensor<Cache, Depth>, kHeads, Depth, kRun,
-      AttentionBlock<float, kHeads, Depth>::shared_bytes(kAttentionWarps * kWidth<StagedRun<Cache, Depth>>)};
-}
-
-bool in_packs(const DecodeAttentionProblem::Cache& cache) {
-  const HeadStrides& strides = cache.strides;
-  return strides.feature == 1 && misalignment(cache.array.data) == 0 &&
-         (strides.batch | strides.token | strides.head | cache.features) %
-                 (kPackBytes / size_of(cache.array.type)) ==
-             0;
+  return {decode_attention_tensor<Cache, Depth>,
+          {.team_rows = kRun,
+           .most_teams = kMostTeams<Depth>,
+           .features = Depth,
+           .team_bytes = kWidth<Exchange<Operand<Cache>, Depth>>,
+           .stage_bytes = kWidth<Stage<Cache, Depth>>,
+           .teams_to_fill = Depth * kWidth<Cache> >= 256 ? 1 : 2}};
 }
 
 }  // namespace
@@ -318,9 +388,8 @@ bool in_packs(const DecodeAttentionProblem::Cache& cache) {
 std::optional<AttentionKernel> tensor_attention_kernel(const DecodeAttentionProblem& problem) {
   const int64_t depth = std::max(problem.k.features, problem.v.features);
   if (size_of(problem.type) != 2 || problem.k.array.type != problem.v.array.type || depth > 256 ||
-      !in_packs(problem.k) || !in_packs(problem.v)) {
+      std::max(problem.capacity, problem.pages) > kMostCounted)
     return std::nullopt;
-  }
   return with_type<e4m3, e5m2, f16, bf16>(problem.k.array.type, [&]<class Cache>(std::type_identity<Cache>) {
     return depth <= 64    ? kernel_of<Cache, 64>()
            : depth <= 128 ? kernel_of<Cache, 128>()

@@ -7,18 +7,6 @@
 
 namespace eaves::cuda {
 
-inline constexpr int kAttentionWarps = 8;
-
-/// The blocks that share a sequence's tokens: so many parts for the merge, each from a cluster.
-struct TokenSplit {
-  int64_t parts;
-  int cluster;
-};
-
-/// Only the device knows the lengths, so this goes by the most `runs` that a sequence can have, and leans to
-/// what suits a shorter one. `blocks` is their number without a split.
-TokenSplit split_tokens(int64_t runs, int64_t blocks, const DeviceInfo& device);
-
 /// The parts of which a thread of merge_attention has a pack in flight.
 inline constexpr int kMergeBatch = 4;
 inline constexpr int kMergeThreads = 512;
@@ -50,7 +38,6 @@ struct MergePlan {
 
 MergePlan plan_merge(const MergeShape& shape, const DeviceInfo& device);
 
-std::ostream& operator<<(std::ostream& stream, const TokenSplit& split);
 std::ostream& operator<<(std::ostream& stream, const MergePlan& plan);
 
 }  // namespace eaves::cuda

@@ -1,0 +1,112 @@
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "cuda/attention/decode_plan.h"
+#include "plan/devices.h"
+
+namespace eaves::cuda {
+namespace {
+
+constexpr int64_t kLongest = DecodeAttentionProblem::kLongest;
+/// As for bf16 heads of 128.
+constexpr AttentionNeeds kUsual{.team_rows = 16,
+                                .most_teams = 4,
+                                .features = 128,
+                                .team_bytes = 4944,
+                                .stage_bytes = 34816,
+                                .teams_to_fill = 1};
+
+/// 32 heads of 128 on 8.
+DecodeAttentionProblem batch_of(int64_t sequences, int64_t capacity, int64_t queries_each = 1) {
+  static constexpr int kOffsets = 0;
+  DecodeAttentionProblem problem{};
+  problem.type = DType::bf16;
+  problem.v.features = 128;
+  problem.sequences = sequences;
+  problem.queries = sequences * queries_each;
+  problem.query_heads = 32;
+  problem.cache_heads = 8;
+  problem.capacity = capacity;
+  problem.query_offsets.data = queries_each > 1 ? &kOffsets : nullptr;
+  problem.window = kLongest;
+  return problem;
+}
+
+std::string planned(const DecodeAttentionProblem& problem) {
+  return testing::PrintToString(plan_attention(problem, kUsual, kH100));
+}
+
+TEST(KeyChunks, CoverTheTilesAndGrowNoLargerThanTheWindowNeeds) {
+  for (const int64_t window : {int64_t{1}, int64_t{4096}, int64_t{5000}, kLongest}) {
+    const KeyChunks chunks(window);
+    int chunk = 0;
+    for (int tile = 0; tile < 1 << 17; ++chunk) {
+      ASSERT_EQ(chunks.first_tile(chunk), tile);
+      const int end = chunks.chunk_end(tile);
+      ASSERT_TRUE(window > 4096 || end - tile <= 4) << tile;
+      for (; tile < end; ++tile)
+        ASSERT_TRUE(chunks.chunk_of(tile) == chunk && chunks.chunk_end(tile) == end) << tile;
+    }
+  }
+  EXPECT_EQ(KeyChunks(kLongest).chunk_of(131072 / kTileKeys), 124);
+}
+
+/// Whether the blocks take whole chunks, each once, and those after block 0 fill the slots from 1 on.
+bool shares_out(const KeySplit& split, const TileRange& tiles) {
+  const KeySplit::Share first = split.share(tiles, 0);
+  int next = first.tiles.end;
+  int slot = 1;
+  for (int rank = 1; rank < split.blocks.value(); ++rank) {
+    const KeySplit::Share share = split.share(tiles, rank);
+    if (share.parts != first.parts) return false;
+    if (share.tiles.begin == share.tiles.end) continue;
+    if (share.tiles.begin != next || split.chunks.chunk_end(next - 1) != next) return false;
+    for (; next < share.tiles.end; next = std::min(split.chunks.chunk_end(next), tiles.end)) {
+      if (split.chunks.chunk_of(next) - share.slot_origin != slot++) return false;
+    }
+  }
+  return first.tiles.begin == tiles.begin && next == tiles.end && first.parts == (slot > 1 ? slot : 0) &&
+         first.parts <= split.slots;
+}
+
+TEST(AttentionPlan, CanBeLaunchedAndSharesOutAnyKeys) {
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
+  const auto size = [&](int bits) { return static_cast<int64_t>(1 + random() % (2ULL << random() % bits)); };
+  for (int i = 0; i < 20000; ++i) {
+    const DeviceInfo& device = kDevices[i % kDevices.size()];
+    DecodeAttentionProblem problem = batch_of(size(10), size(22), i % 3 == 0 ? size(10) : 1);
+    if (i % 5 == 0) problem.window = size(16);
+    const AttentionPlan plan = plan_attention(problem, kUsual, device);
+    const bool fits = plan.teams >= 1 && plan.teams <= kUsual.most_teams && plan.stages >= 1 &&
+                      plan.stages <= kMostStages && plan.grid.shared_bytes <= device.max_shared_bytes &&
+                      plan.grid.cluster <= device.max_cluster &&
+                      (plan.grid.cluster == 1 || plan.grid.cluster == plan.split.blocks.value()) &&
+                      plan.split.slots * problem.queries * 32 * 130 * 4 <= 64 << 20;
+    const KeyRange keys = problem.seen(static_cast<int64_t>(random() % (problem.capacity + 1)), size(6));
+    ASSERT_TRUE(fits && shares_out(plan.split, keys.tiles())) << "case " << i << ": " << plan;
+  }
+}
+
+TEST(AttentionPlan, AnEvenBatchThatFillsTheGpuIsNotSplit) {
+  EXPECT_EQ(planned(batch_of(32, 4096)), "32 groups x 8 columns x 1 blocks of 1 teams, 3 stages, 0 slots");
+}
+
+TEST(AttentionPlan, ADraftReadsItsKeysOnce) {
+  EXPECT_EQ(planned(batch_of(16, 8192, 16)), "32 groups x 8 columns x 1 blocks of 4 teams, 4 stages, 0 slots");
+}
+
+TEST(AttentionPlan, AShortSequenceNeedsNoSecondKernel) {
+  const AttentionPlan plan = plan_attention(batch_of(1, 1024), kUsual, kH100);
+  EXPECT_EQ(plan.grid.cluster, 8) << plan;
+}
+
+TEST(AttentionPlan, OneLongSequenceSpreadsOverTheGpuAloneOrInABatch) {
+  for (const int sequences : {1, 8, 64}) {
+    const AttentionPlan plan = plan_attention(batch_of(sequences, 131072), kUsual, kH100);
+    EXPECT_GE(plan.columns * plan.split.blocks.value(), 64) << plan;
+  }
+}
+
+}  // namespace
+}  // namespace eaves::cuda
