@@ -22,6 +22,7 @@ FAMILIES = {
         "softmax_finalize_grouped",
         "softmax_apply",
     ),
+    "top_k, sample": ("top_k", "sample"),
     "permute": ("permute", "permute_matrix"),
     "BLAS level 1": ("dot", "nrm2", "axpy", "scal", "copy"),
     "rms_norm, swiglu": ("rms_norm", "swiglu"),

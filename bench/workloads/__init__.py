@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 
 from workload import Workload, bf16, e4m3, f16, f32, f64, u8
-from workloads import attention, blas, gate, move, norm, rope, softmax, sums
+from workloads import attention, blas, gate, move, norm, rope, select, softmax, sums
 
 
 def listed(shrink: int) -> Iterator[Workload]:
@@ -84,6 +84,14 @@ def listed(shrink: int) -> Iterator[Workload]:
         yield blas.gemv(f64, (rows(2097152), 30), transposed)
     for dtype, n in [(e4m3, rows(2**28)), (bf16, rows(2**27)), (f64, rows(2**26)), (f32, 2**16)]:
         yield from blas.level_one(dtype, n)
+
+    for count, k in [(1, 1), (1, 50), (rows(512), 1), (rows(512), 50), (rows(64), 2048)]:
+        yield select.top_k((count, 128256), k)
+    yield select.top_k((rows(262144), 256), 8)
+    for count in (1, rows(64)):
+        yield select.sample((count, 128256), 50, 0.9)
+        yield select.sample((count, 151936), 0, 0.95)
+    yield select.take((rows(128256), 4096), rows(32768))
 
     yield norm.rms_norm((rows(32768), 4096))
     yield gate.swiglu((rows(32768), 4096))

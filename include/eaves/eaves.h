@@ -8,6 +8,7 @@
 #include "eaves/move.h"
 #include "eaves/rope.h"
 #include "eaves/rope_frequencies.h"
+#include "eaves/select.h"
 #include "eaves/softmax.h"
 #include "eaves/sum.h"
 #include "eaves/system.h"

@@ -51,6 +51,12 @@ void permute_matrix(const View& x, std::string_view layout, const Dims& sizes, c
 Dims permute_matrix_shape(const Dims& shape, std::string_view layout, const Dims& sizes,
                           const PermuteMatrixOptions& options = {});
 
+/// out = x[indices] along axis 0. An index out of range is a ValueError on the CPU, and gives zeros on the GPU.
+void take(const View& x, const View& indices, const MutableView& out, const Context& context = {});
+
+/// The shape of the result of take.
+Dims take_shape(const Dims& shape, const Dims& indices_shape);
+
 struct ConcatOptions {
   int axis = 0;
 };

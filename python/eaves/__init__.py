@@ -10,8 +10,9 @@ from eaves import _native, distributed
 from eaves._blas import axpy, dot, gemv, nrm2, scal
 from eaves._decoder import decode_attention, rms_norm, swiglu
 from eaves._frequencies import RopeFrequencies
-from eaves._move import concat, copy, permute, permute_matrix
+from eaves._move import concat, copy, permute, permute_matrix, take
 from eaves._rope import append_kv, rope, rope_append, rope_at
+from eaves._select import sample, top_k
 from eaves._softmax import (
     log_softmax,
     logsumexp,
@@ -51,6 +52,7 @@ __all__ = [
     "rope",
     "rope_append",
     "rope_at",
+    "sample",
     "scal",
     "softmax",
     "softmax_apply",
@@ -59,4 +61,6 @@ __all__ = [
     "softmax_finalize_grouped",
     "softmax_partials",
     "swiglu",
+    "take",
+    "top_k",
 ]

@@ -54,6 +54,12 @@ def permute_matrix(
     return run("permute_matrix", x, layout, sizes, inverse, out)
 
 
+@operation(lambda a: Result([*a.indices.shape, *a.x.shape[1:]], a.x.dtype))
+def take(x: Array, indices: Array, *, out: Array | None = None) -> Array:
+    """`x[indices]` along axis 0. An index out of range is a ValueError on the CPU, and gives zeros on a GPU."""
+    return run("take", x, indices, out)
+
+
 def joined(a: Arguments) -> Result:
     if not isinstance(a.arrays, Sequence):
         pieces, *shape = a.arrays.shape

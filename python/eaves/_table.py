@@ -56,7 +56,7 @@ def kind_of(types: list[Any]) -> str:
     if items := [get_args(member)[0] for member in types if get_origin(member) is Sequence]:
         return "arrays" if Array in items else "ints"
     if Array in types:
-        return "scalar" if float in types else "array"
+        return "scalar" if float in types or int in types else "array"
     return {bool: "bool", int: "int", float: "float", str: "str", DType: "dtype"}.get(types[0], "constant")
 
 

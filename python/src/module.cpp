@@ -63,6 +63,7 @@ NB_MODULE(_native, module) {
   module.attr("operations") = nb::dict();
   eaves::cpu::stop_pool_before_forks();
   bind_moves_and_sums(module);
+  bind_select(module);
   bind_softmax(module);
   bind_rope(module);
   bind_blas(module);

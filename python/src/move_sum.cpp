@@ -57,6 +57,14 @@ nb::object permute_matrix(Call& call, Argument x, Argument layout, Argument size
   return target.object;
 }
 
+nb::object take(Call& call, Argument x, Argument indices, Argument out) {
+  const Input source = call.input("x", x);
+  const Input picks = call.input("indices", indices);
+  const Output target = moved(call, out, {.like = source, .shape = take_shape(source.shape(), picks.shape())});
+  call.run([&](const Context& context) { eaves::take(source, picks, target, context); });
+  return target.object;
+}
+
 nb::object concat(Call& call, Argument arrays, Argument axis, Argument out) {
   const std::vector<Input> pieces = call.inputs("arrays", arrays);
   const ConcatOptions options{.axis = call.axis(axis)};
@@ -99,6 +107,7 @@ void bind_moves_and_sums(nb::module_& module) {
   define<copy>(module, "copy");
   define<permute>(module, "permute");
   define<permute_matrix>(module, "permute_matrix");
+  define<take>(module, "take");
   define<concat>(module, "concat");
   define<add>(module, "add");
   define<column_sum>(module, "column_sum");

@@ -11,6 +11,7 @@
 namespace eaves::python {
 
 void bind_moves_and_sums(nb::module_& module);
+void bind_select(nb::module_& module);
 void bind_softmax(nb::module_& module);
 void bind_rope(nb::module_& module);
 void bind_blas(nb::module_& module);

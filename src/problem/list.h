@@ -5,6 +5,9 @@
 #define EAVES_PROBLEMS(apply) \
   apply(MoveProblem) \
   apply(ConcatProblem) \
+  apply(TakeProblem) \
+  apply(TopKProblem) \
+  apply(SampleProblem) \
   apply(MapProblem) \
   apply(MatvecProblem) \
   apply(DotProblem) \

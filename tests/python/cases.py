@@ -153,6 +153,23 @@ CASES = [
     matrix("bmm0321_column", (4, 3, 5), (2,)),
     Case("concat", lambda d: dict(arrays=[d(3, 2), d(3, 0), d(5, 3).T], axis=-1), differentiable="arrays"),
     Case("concat/stacked", lambda d: dict(arrays=d(3, 2, 4), axis=1), differentiable="arrays"),
+    Case("take", lambda d: dict(x=d(5, 3, 2), indices=ints([4, 0], [0, 2], dtype=torch.int32))),
+    Case("top_k", lambda d: dict(x=d(2, 3, 9), k=4), "data int64", differentiable="x"),
+    Case(
+        "sample",
+        lambda d: dict(
+            logits=d(3, 9), uniform=torch.tensor([0.1, 0.5, 0.9]), temperature=2, top_k=5, top_p=0.8
+        ),
+        "int64",
+    ),
+    Case(
+        "sample/per_row",
+        lambda d: (
+            dict(logits=d(2, 9), uniform=torch.tensor([0.3, 0.7]), temperature=torch.tensor([0.5, 3.0]))
+            | dict(top_k=ints(0, 4), top_p=torch.tensor([0.75, 1.0]), min_p=torch.tensor(0.125))
+        ),
+        "int64",
+    ),
     Case("add", lambda d: dict(a=d(2, 1, 6), b=d(3, 1)), differentiable="a b"),
     Case("add/bias", lambda d: dict(a=d(2, 3, 6), b=d(6)), differentiable="a b"),
     Case("column_sum", lambda d: dict(x=d(3, 4, 5)), differentiable="x"),

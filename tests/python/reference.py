@@ -38,6 +38,29 @@ def concat(arrays, axis=0):
     return torch.cat(list(arrays), axis)
 
 
+def take(x, indices):
+    return x[indices]
+
+
+def top_k(x, k):
+    return tuple(part[..., :k] for part in x.sort(descending=True, stable=True))
+
+
+def kept_shares(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    temperature, top_k, top_p, min_p = (
+        torch.as_tensor(it)[..., None] for it in (temperature, top_k, top_p, min_p)
+    )
+    ranked, order = logits.sort(descending=True, stable=True)
+    beyond = (torch.arange(logits.shape[-1]) >= top_k) & (top_k > 0)
+    shares = (ranked / temperature).masked_fill(beyond, -torch.inf).softmax(-1)
+    shares = shares * (shares.cumsum(-1) - shares < top_p) * (shares >= min_p * shares[..., :1])
+    return torch.zeros_like(shares).scatter(-1, order, shares / shares.sum(-1, keepdim=True))
+
+
+def sample(logits, uniform, **options):
+    return (kept_shares(logits, **options).cumsum(-1) <= uniform[..., None]).sum(-1)
+
+
 def add(a, b):
     return a + b
 

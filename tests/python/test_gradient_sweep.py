@@ -138,7 +138,7 @@ def test_a_batch_of_incoming_gradients(case):
     """This is how torch.autograd.functional.jacobian vectorizes."""
     arguments = case.make(Draw(torch.float64))
     leaves = [x.requires_grad_() for name in case.differentiable.split() for x in arrays_in(arguments[name])]
-    results = arrays_in(case.function(**arguments))
+    results = [x for x in arrays_in(case.function(**arguments)) if x.is_floating_point()]
     incoming = [torch.randn(2, *x.shape, dtype=x.dtype) for x in results]
     found = torch.autograd.grad(results, leaves, incoming, retain_graph=True, is_grads_batched=True)
     for got, want in zip(found, torch.autograd.grad(results, leaves, [x[1] for x in incoming]), strict=True):

@@ -161,6 +161,7 @@ def test_a_message_names_the_real_type_and_its_argument(case, library, dtype):
             "permute",
             "permute_matrix",
             "concat",
+            "take",
         )  # where either type would do
         assert name in message.partition(": ")[2] or is_move
 

@@ -94,8 +94,9 @@ def test_sizes_that_depend_on_data(case):
             arguments = each_array(form, lambda _: next(given))
             leaves = [x.requires_grad_() for name in names for x in arrays_in(arguments[name])]
             results = function(*selected)
+            floats = [x for x in results if x.is_floating_point()]
             gradients = (
-                torch.autograd.grad(results, leaves, [x.detach().cos() for x in results]) if leaves else []
+                torch.autograd.grad(floats, leaves, [x.detach().cos() for x in floats]) if leaves else []
             )
             return [*results, *gradients, *selected]
 

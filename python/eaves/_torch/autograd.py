@@ -41,8 +41,9 @@ def needs_gradient(value: Any) -> bool:
 def recorded(name: str, named: dict[str, Any], wanted: list[str], result: Any) -> Any:
     """`result`, which was computed with gradients off, now leading back to the wanted arguments."""
     sources = [tensor for argument in wanted for tensor in tensors_in(named[argument])]
+    named = named | {"result": result}
     notes = {note: take(Named(named)) for note, take in GRADIENTS[name].notes.items()}
-    return Eaves.apply(name, named | notes | {"result": result}, wanted, *sources)
+    return Eaves.apply(name, named | notes, wanted, *sources)
 
 
 class Eaves(torch.autograd.Function):

@@ -130,6 +130,11 @@ def concat(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return {"arrays": g.reshape(*shape[:axis], pieces, *shape[axis:]).movedim(axis, 0)}
 
 
+@gradient("top_k", {"indices": lambda a: a.result[1]}, x="indices")
+def top_k(a: Arguments, wanted: set[str], g: Tensor, _: Tensor) -> Found:
+    return {"x": g.new_zeros(a.x.shape).scatter(-1, a.indices, g)}
+
+
 @gradient("add", a="", b="")
 def add(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return {name: summed_to(getattr(a, name).shape, g) for name in wanted}

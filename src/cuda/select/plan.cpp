@@ -1,0 +1,138 @@
+#include "cuda/select/plan.h"
+
+#include <ostream>
+
+namespace eaves::cuda {
+namespace {
+
+constexpr int kMostListBytes = 32 * 1024;
+constexpr int kMostWarpListBytes = 8 * 1024;
+static_assert(kMostWarpListBytes / 4 <= 1 << kWarpListBits);
+
+struct Rows {
+  RowForm form;
+  int64_t count;
+  int64_t columns;
+  /// The most that a row touches.
+  int64_t packs;
+  int column_bits;
+
+  template <int Arrays>
+  Rows(const Input& x, int64_t length, int64_t stride, const Axes<Arrays>& axes)
+      : count(axes.count()), columns(length) {
+    const int width = size_of(x.type);
+    const bool packed = width <= 4 && stride == 1 && columns <= 1 << 30;
+    form = packed ? RowForm::packed : RowForm::general;
+    const int lanes = packed ? kPackBytes / width : 2;
+    auto starts = reinterpret_cast<std::uintptr_t>(x.data);
+    for (int axis = 0; axis < axes.rank; ++axis) starts |= axes.stride[0][axis] * width;
+    packs = ceil_div(columns + (packed && starts % kPackBytes != 0 ? lanes - 1 : 0), lanes);
+    column_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(packs * lanes - 1)));
+  }
+};
+
+int power_below(int64_t value, int low, int high) {
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp<int64_t>(value, low, high))));
+}
+
+/// For shortlists of up to k.
+SelectPlan plan_crew(const Rows& rows, int k, const DeviceInfo& device) {
+  const int most = std::min(device.max_threads, most_crew_threads(rows.form));
+  const int half = std::max(most / 2, kWarp);
+  const int cluster =
+      power_below(std::min(device.multiprocessors / rows.count, rows.packs / half), 1, device.max_cluster);
+  // Many rows go to small blocks, so that one's selection hides behind the loads of the others. H100, k = 64:
+  // 128 threads read rows of 2,048 packs fastest (156 us, against 161 and 258), and 512 those of 28,000.
+  int threads = rows.packs >= 32 * half ? half : power_below(rows.packs / 16, kWarp, std::max(most / 4, kWarp));
+  // A few rows share out the GPU, whose multiprocessors each have the registers for `most` threads. Full blocks
+  // in larger clusters may not all find a place at once.
+  const int64_t share = std::min(most * device.multiprocessors / rows.count, rows.packs / 3) / cluster;
+  threads = std::max(
+      {threads, power_below(share, kWarp, cluster > 2 ? half : most), power_of_two(2 * k, kWarp, most)});
+
+  const int rank_bytes = rows.form == RowForm::packed ? 8 : 16;
+  SelectPlan plan{};
+  plan.form = rows.form;
+  plan.cluster_log2 = log2_of(cluster);
+  plan.column_bits = rows.column_bits;
+  plan.most_bounded = static_cast<int>(std::min<int64_t>(std::min<int64_t>(threads, rows.packs) / 2, k));
+  // Where all values tie, the bound lets through a pack for each of the k.
+  plan.capacity = power_of_two(16 * k, threads, kMostListBytes / rank_bytes);
+  plan.digit_bits = std::min(log2_of(threads), 8);
+  plan.copies_log2 = log2_of(threads * kCrewWorkBytes / sizeof(Mass)) - plan.digit_bits;
+  plan.totals_offset = kCrewHeaderBytes + threads * kCrewWorkBytes;
+  plan.list_offset = plan.totals_offset + (cluster > 1 ? 2 * sizeof(Mass) << plan.digit_bits : 0);
+  plan.grid = {rows.count * cluster, threads, plan.list_offset + plan.capacity * rank_bytes, cluster};
+  return plan;
+}
+
+}  // namespace
+
+SelectPlan plan_top_k(const TopKProblem& problem, const DeviceInfo& device) {
+  const Rows rows(problem.x, problem.columns, problem.column_stride[TopKProblem::kX], problem.rows);
+  constexpr int kWarps = kShortRowThreads / kWarp;
+  SelectPlan plan{};
+  plan.form = rows.form;
+  plan.grid = {ceil_div<int64_t>(rows.count, kWarps), kShortRowThreads};
+  if (rows.packs <= 2 * kWarp && problem.k <= kWarp) {
+    plan.driver = SelectDriver::warp_registers;
+    plan.lane_packs = static_cast<int>(ceil_div<int64_t>(rows.packs, kWarp));
+    return plan;
+  }
+  // The list holds first all packs, and then the kept ones with their elements.
+  const int width = size_of(problem.x.type);
+  const int64_t entries = std::max<int64_t>(rows.packs, kept_packs(problem.k) * (1 + kPackBytes / width) + 4);
+  const int64_t bytes = round_up<int64_t>(entries * 2 * width, kPackBytes);
+  const bool fills_device = rows.count >= int64_t{kWarps} * device.multiprocessors;
+  if (rows.form != RowForm::packed || !fills_device ||
+      bytes > std::min(kMostWarpListBytes, device.max_shared_bytes / kWarps)) {
+    return plan_crew(rows, problem.k, device);
+  }
+  plan.driver = SelectDriver::warp_list;
+  plan.warp_bytes = static_cast<int>(bytes);
+  plan.grid.shared_bytes = kWarps * plan.warp_bytes;
+  return plan;
+}
+
+SelectPlan plan_sample(const SampleProblem& problem, const DeviceInfo& device) {
+  const Rows rows(problem.logits, problem.columns, problem.column_stride, problem.rows);
+  // A larger top_k goes by radix selection. One from an array is not known here.
+  int64_t listed = problem.top_k.number <= kMostCompared ? static_cast<int64_t>(problem.top_k.number) : 0;
+  if (problem.top_k.array.data != nullptr) listed = kMostCompared / 2;
+  return plan_crew(rows, static_cast<int>(std::min(listed, rows.packs / 2)), device);
+}
+
+TakePlan plan_take(const TakeProblem& problem) {
+  auto bits = reinterpret_cast<std::uintptr_t>(problem.x) | reinterpret_cast<std::uintptr_t>(problem.out) |
+              problem.index_bytes | problem.run_bytes | kPackBytes;
+  for (int axis = 0; axis < problem.runs.rank; ++axis) {
+    bits |= problem.runs.stride[TakeProblem::kOut][axis] | problem.runs.stride[TakeProblem::kX][axis];
+  }
+  const int width = 1 << std::countr_zero(bits);
+  // In shorter runs the partial pieces would cost more than whole packs save (by count, not measured).
+  const bool shifted = width < 8 && problem.run_bytes >= 64 * width;
+  const int64_t pieces =
+      shifted ? ceil_div(problem.run_bytes + kPackBytes - 1, kPackBytes) : problem.run_bytes / width;
+  return {.width = shifted ? kPackBytes : width,
+          .shifted = shifted,
+          .run_pieces = pieces,
+          .grid = {ceil_div(problem.runs.count() * pieces, kTakeThreads * kTakeUnroll), kTakeThreads}};
+}
+
+std::ostream& operator<<(std::ostream& stream, const SelectPlan& plan) {
+  stream << (plan.form == RowForm::packed ? "packed" : "general") << " rows, " << plan.grid.blocks
+         << " blocks of " << plan.grid.threads << " threads: ";
+  if (plan.driver == SelectDriver::warp_registers)
+    return stream << "a warp a row, " << plan.lane_packs << " packs a lane";
+  if (plan.driver == SelectDriver::warp_list)
+    return stream << "a warp a row, listing " << plan.warp_bytes << " bytes";
+  return stream << plan.grid.cluster << " a row, bounded up to k = " << plan.most_bounded << ", listing "
+                << plan.capacity << ", digits of " << plan.digit_bits << " bits";
+}
+
+std::ostream& operator<<(std::ostream& stream, const TakePlan& plan) {
+  return stream << plan.grid.blocks << " blocks, runs of " << plan.run_pieces
+                << (plan.shifted ? " shifted" : "") << " pieces of " << plan.width << " bytes";
+}
+
+}  // namespace eaves::cuda
