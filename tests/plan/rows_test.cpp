@@ -92,6 +92,18 @@ TEST(RowPlan, OneLongRowSpreadsOverAWholeCluster) {
   EXPECT_EQ(plan_of({1, 151936, DType::f32}).grid.cluster, kH100.max_cluster);
 }
 
+TEST(RowPlan, AlignedRowsWaitInRegistersAndOthersInSharedMemory) {
+  EXPECT_TRUE(plan_of({8192, 4096}).held);
+  EXPECT_FALSE(plan_of({8192, 4095}).held);
+  EXPECT_FALSE(plan_of({.rows = 8192, .columns = 4096, .padding = 8, .shift = 1}).held);
+  EXPECT_FALSE(plan_of({.rows = 8192, .columns = 4096, .transposed = true}).held);
+}
+
+TEST(RowPlan, OnlyBlocksThatHaveSuccessorsPrefetch) {
+  EXPECT_EQ(plan_of({8192, 4096}).prefetched, 1U);
+  EXPECT_EQ(plan_of({8, 4096}).prefetched, 0U);
+}
+
 TEST(RowPlan, OddAndShiftedRowsMoveInPacks) {
   for (const Matrix& x :
        {Matrix{4096, 4095}, Matrix{.rows = 4096, .columns = 4096, .padding = 8, .shift = 1}}) {
@@ -110,7 +122,7 @@ TEST(RowPlan, ATransposedMatrixIsReadInWholeSectors) {
 
 TEST(RowPlan, PrintsItsDriverAndMovers) {
   const std::string text = (std::ostringstream() << plan_of({4096, 1024})).str();
-  EXPECT_TRUE(text.starts_with("warp: 1 segments of 32 lanes by 32")) << text;
+  EXPECT_TRUE(text.starts_with("warp, held: 1 segments of 32 lanes by 32")) << text;
   EXPECT_TRUE(text.ends_with("movers: spans spans")) << text;
 }
 

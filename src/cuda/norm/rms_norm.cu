@@ -16,7 +16,6 @@ struct RmsNorm : RowOp<C> {
   };
   static constexpr unsigned kRead = 1 << kX | 1 << kResidual | 1 << kWeight;
   static constexpr unsigned kWritten = 1 << kResidual | 1 << kOut;
-  static constexpr int kRunBytes = 64;
 
   C inverse_columns;
   /// eps at each of the State's scales.

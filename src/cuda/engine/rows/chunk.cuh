@@ -14,6 +14,13 @@ struct Form {
   using Type = T;
   static constexpr bool kKnown = !std::is_void_v<T>;
   static constexpr bool kAligned = Aligned;
+  static constexpr bool kHeld = false;
+};
+
+/// The first operand is T in registers. The others are aligned in global memory, and T, f32 or boolean.
+template <class T>
+struct HeldForm : Form<T, true> {
+  static constexpr bool kHeld = true;
 };
 
 /// Up to K columns, or with `Full` exactly K, numbered from 0 wherever the tree puts them in the row.
@@ -24,14 +31,24 @@ class Chunk {
 
   /// From column `first` of a row that starts at rows[array] in each operand. It has `count` columns, at least
   /// one, of which the first `visible` count.
-  EAVES_DEVICE Chunk(const RowLaunch& launch, std::byte* const* rows, int first, int count, int visible)
-      : launch_(launch), rows_(rows), first_(first), count_(Full ? K : count), visible_(visible) {}
+  EAVES_DEVICE Chunk(const RowLaunch& launch, std::byte* const* rows, int first, int count, int visible,
+                     const void* held = nullptr)
+      : launch_(launch), rows_(rows), held_(held), first_(first), count_(Full ? K : count), visible_(visible) {}
 
   [[nodiscard]] EAVES_DEVICE bool has(int array) const {
     return launch_.operands[array].mover != Mover::absent;
   }
 
-  /// Calls body(k) for each column, and for those that would complete the last quad.
+  /// The number that one of the tile's columns has in this chunk, or -1.
+  [[nodiscard]] EAVES_DEVICE int find(int column) const {
+    const int offset = column - first_;
+    if (static_cast<unsigned>(offset) >= static_cast<unsigned>(K / kQuad * launch_.quad_step)) return -1;
+    const int in_quad = offset & (launch_.quad_step - 1);
+    const int k = (offset >> launch_.quad_step_log2) * kQuad + in_quad;
+    return in_quad < kQuad && k < count_ ? k : -1;
+  }
+
+  /// Calls body(k) for each column, and perhaps for some that the chunk lacks.
   template <class Body>
   EAVES_DEVICE void each(Body body) const {
     each_quad([&](int k) {
@@ -51,14 +68,15 @@ class Chunk {
   }
 
   [[nodiscard]] EAVES_DEVICE Values read(int array) const {
-    Values values;
+    // ptxas takes an element that is not always set to be live from the kernel's start, and spills.
+    Values values{};
     visit(array, [&](int k, C value) { values[k] = value; });
     return values;
   }
 
   /// Puts `fill` for the columns that the chunk lacks, and for hidden ones, which hold anything.
   EAVES_DEVICE void hide(Values& values, C fill) const {
-    if (visible_ >= count_ && (Form::kAligned || count_ % kQuad == 0)) return;
+    if (Form::kHeld ? visible_ >= K : visible_ >= count_ && (Form::kAligned || count_ % kQuad == 0)) return;
     each([&](int k) { values[k] = k < visible_ ? values[k] : fill; });
   }
 
@@ -78,7 +96,7 @@ class Chunk {
     with_type_of(array, [&]<class T>(std::type_identity<T>) {
       each_quad_of<T>(array, [&](auto aligned, int k, T* address) {
         if constexpr (aligned) {
-          store(address, narrowed<T>(values, k));
+          if (has_quad(k)) store(address, narrowed<T>(values, k));
         } else {
           store_some(address, narrowed<T>(values, k), 0, count_ - k);
         }
@@ -104,6 +122,9 @@ class Chunk {
   }
 
  private:
+  /// In registers every quad is computed, since a branch would keep the loads of the next from starting.
+  [[nodiscard]] EAVES_DEVICE bool has_quad(int k) const { return !Form::kHeld || k == 0 || k < count_; }
+
   template <class T>
   static EAVES_DEVICE Pack<T, kQuad> narrowed(const Values& values, int k) {
     return narrow<T>(cuda::Values<C, kQuad>{values[k], values[k + 1], values[k + 2], values[k + 3]});
@@ -112,6 +133,9 @@ class Chunk {
   template <class Body>
   EAVES_DEVICE void with_type_of(int array, Body body) const {
     if constexpr (Form::kKnown) {
+      if constexpr (Form::kHeld && kWidth<typename Form::Type> == 2) {
+        if (array != 0 && launch_.operands[array].type == DType::f32) return body(std::type_identity<float>{});
+      }
       body(std::type_identity<typename Form::Type>{});
     } else {
       switch_float<C, false>(launch_.operands[array].type, body);
@@ -122,7 +146,7 @@ class Chunk {
   EAVES_DEVICE void each_quad(Body body) const {
 #pragma unroll
     for (int k = 0; k < K; k += kQuad) {
-      if (k > 0 && count_ <= k) return;
+      if (!Form::kHeld && k > 0 && count_ <= k) return;
       body(k);
     }
   }
@@ -132,7 +156,9 @@ class Chunk {
   EAVES_DEVICE void each_quad_of(int array, Body body) const {
     const auto walk = [&](auto aligned) {
       T* address = reinterpret_cast<T*>(rows_[array]) + first_;
-      each_quad([&](int k) { body(aligned, k, address + k / kQuad * launch_.quad_step); });
+      each_quad([&](int k) {
+        body(aligned, k, address + k / kQuad * (Form::kHeld ? kQuad * kWarp : launch_.quad_step));
+      });
     };
     if constexpr (Form::kKnown) {
       walk(std::bool_constant<Form::kAligned>{});
@@ -145,7 +171,11 @@ class Chunk {
   EAVES_DEVICE void visit_as(int array, Body& body) const {
     each_quad_of<T>(array, [&](auto aligned, int k, const T* address) {
       Pack<T, kQuad> quad{};
-      if constexpr (aligned) quad = load<T, kQuad>(address);
+      if (Form::kHeld && array == 0) {
+        quad = static_cast<const Pack<T, kQuad>*>(held_)[k / kQuad];
+      } else if (aligned && has_quad(k)) {
+        quad = load<T, kQuad>(address);
+      }
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
         const bool exists = i == 0 || k + i < count_;
@@ -160,6 +190,7 @@ class Chunk {
 
   const RowLaunch& launch_;
   std::byte* const* rows_;
+  const void* held_;
   int first_;
   int count_;
   int visible_;

@@ -47,6 +47,7 @@ struct RowTraits {
   unsigned read;
   unsigned written;
   unsigned summed = 0;
+  bool short_rows = true;
 };
 
 }  // namespace eaves::cuda

@@ -2,21 +2,37 @@
 
 #include <ostream>
 
-#include "cuda/engine/rows/knob.h"
 #include "cuda/engine/rows/staging.h"
 
 namespace eaves::cuda {
 namespace {
 
-#define kBlockThreads knob("K_THREADS", 128)
-#define kSliceBytes knob("K_SLICE", 75000)
-#define kBusyCluster knob("K_CLUSTER", 8)
-#define kRowWarps knob("K_ROWWARPS", 16)
-#define kBytesPerWarp knob("K_WARP", 8500)
-#define kWidestRun knob("K_WIDEST", 128)
-#define kBusyWarps knob("K_BUSY", 32)
-/// Rows along an outer axis come many to a tile, so each needs few lanes.
-constexpr int kOuterLanes = 8;
+// Tuned on an H100, on softmax and rms_norm over 256 MB.
+
+/// The least threads of a block that takes whole rows.
+constexpr int kBlockThreads = 128;
+/// The most shared memory of a block that could be a cluster instead. Three then fit on a multiprocessor.
+constexpr int kSliceBytes = 75000;
+/// The staged bytes for each warp, where a block has whole rows and where it has a slice.
+constexpr int kBytesPerWarp = 4300;
+constexpr int kBytesPerSliceWarp = 8500;
+/// A transposed operand is moved in runs of up to a cache line.
+constexpr int kWidestRun = 128;
+/// With fewer warps for each multiprocessor, a thread takes only one run.
+constexpr int kBusyWarps = 32;
+/// While blocks are few, a row is spread until each has this many segments.
+constexpr int kSpreadSegments = 16;
+/// A held row is spread over a cluster until its blocks have so many threads: where there are fewer blocks
+/// than multiprocessors, and otherwise.
+constexpr int kSparseHeldThreads = 256;
+constexpr int kHeldThreads = 512;
+/// A larger cluster waits too long for room where the device is full.
+constexpr int kBusyHeldCluster = 8;
+/// The bytes that other blocks read before a prefetched tile is used. Twice as many were level, and four
+/// times slower.
+constexpr int kLookaheadBytes = 3 << 20;
+/// On an H200, prefetching spans of 512 bytes took f32 softmax_partials from 92% of a copy to 59%.
+constexpr int kLeastPrefetch = 2048;
 /// The most threads of any block.
 constexpr int kMostThreads = 1024;
 /// The shared memory that CUDA keeps for each block.
@@ -32,27 +48,28 @@ class Planner {
       if (runs_along_rows(job, array)) across_width_ = size_of(job.operands[array].type);
     }
     const bool outer = runs_along_rows(job, 0) && job.rows.inner_size() >= kWarp / kOuterLanes;
-    plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits, outer ? kOuterLanes : kWarp);
+    plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits, outer);
   }
 
   RowPlan plan() {
-    const int64_t segments = plan_.tree.segments;
-    const bool holds = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
-                       (try_holding(2 * kSectorBytes, scaled(kSliceBytes), kBusyCluster) ||
-                        try_holding(kSectorBytes, scaled(device_.max_shared_bytes), device_.max_cluster));
-    if (!holds) cut_into_slices();
-    assign_threads();
-    form_crews(job_, plan_);
+    if (can_hold()) {
+      hold();
+    } else {
+      stage();
+    }
     const int64_t tiles = rows_ / plan_.band_rows * ceil_div<int64_t>(plan_.band_rows, plan_.tile_rows);
     plan_.tasks = tiles * plan_.slices;
     plan_.grid.blocks = ceil_div(tiles, keeps_sums() ? tiles_per_block(tiles) : 1) * plan_.slices;
     plan_.grid.cluster = plan_.driver == RowDriver::cluster ? static_cast<int>(plan_.slices) : 1;
+    look_ahead();
     return plan_;
   }
 
  private:
   /// Tests lower max_threads, so that short rows reach every driver.
   [[nodiscard]] int scaled(int bytes) const { return bytes / (kMostThreads / device_.max_threads); }
+
+  [[nodiscard]] int bytes_per_warp() const { return plan_.slices > 1 ? kBytesPerSliceWarp : kBytesPerWarp; }
 
   [[nodiscard]] bool keeps_sums() const {
     return std::ranges::any_of(plan_.operands,
@@ -63,10 +80,71 @@ class Planner {
   [[nodiscard]] int64_t tiles_per_block(int64_t tiles) const {
     const int resident = std::min(device_.max_shared_bytes / (plan_.grid.shared_bytes + kReservedBytes),
                                   most_row_threads(traits_.compute_width) / plan_.grid.threads);
-    const int64_t at_once = std::max<int64_t>(
-        1, std::max(1, resident) * device_.multiprocessors * knob("K_WAVES", 1) / plan_.slices);
+    const int64_t at_once =
+        std::max<int64_t>(1, std::max(1, resident) * device_.multiprocessors / plan_.slices);
     const int turns = ceil_div(plan_.tile_rows, plan_.rows_at_once);
     return std::min<int64_t>(ceil_div(tiles, at_once), ceil_div(kLongestSum, turns));
+  }
+
+  void look_ahead() {
+    int64_t tile_bytes = 0;
+    for (int array = 0; array < kMaxRowOperands; ++array) {
+      const Staging& staging = plan_.operands[array];
+      if ((traits_.read >> array & 1) == 0 || staging.mover != Mover::spans || staging.pitch == 0) continue;
+      tile_bytes += int64_t{plan_.tile_rows} * staging.pitch;
+      const bool long_spans = staging.contiguous || staging.pitch >= kLeastPrefetch;
+      if (!job_.ragged && (plan_.held ? staging.linear : long_spans)) plan_.prefetched |= 1U << array;
+    }
+    plan_.blocks_ahead = plan_.grid.blocks < plan_.tasks
+                             ? plan_.grid.blocks
+                             : ceil_div<int64_t>(kLookaheadBytes, std::max<int64_t>(1, tile_bytes));
+    plan_.rows_ahead = ceil_div(plan_.blocks_ahead, plan_.slices) * plan_.tile_rows;
+    if (plan_.blocks_ahead == 0 || plan_.blocks_ahead >= plan_.tasks) plan_.prefetched = 0;
+  }
+
+  [[nodiscard]] bool can_hold() {
+    const RowTree& tree = plan_.tree;
+    const DType type = job_.operands[0].type;
+    shape(1, tree.segments, true);
+    const auto is_plain = [&](const Staging& of) {
+      return of.mover == Mover::absent ||
+             (of.mover == Mover::spans && of.aligned_quads &&
+              (of.type == type || of.type == DType::f32 || of.type == DType::boolean));
+    };
+    const int64_t most_segments = traits_.reductions == 0 ? kLongestHeldRow / tree.segment()
+                                                          : device_.max_cluster * (device_.max_threads / kWarp);
+    return traits_.compute_width == sizeof(float) && traits_.summed == 0 && job_.operands[0].data != nullptr &&
+           std::ranges::all_of(plan_.operands, is_plain) && tree.run <= kHeldColumns && tree.lanes == kWarp &&
+           tree.segments <= most_segments;
+  }
+
+  void hold() {
+    const int64_t segments = plan_.tree.segments;
+    int64_t slices = traits_.reductions == 0 ? ceil_div<int64_t>(segments, kBlockThreads / kWarp) : 1;
+    const auto wants_more_blocks = [&] {
+      const int64_t threads = ceil_div(segments, slices) * kWarp;
+      if (threads > device_.max_threads) return true;
+      if (rows_ * slices < device_.multiprocessors) return threads > scaled(kSparseHeldThreads);
+      if (rows_ * slices < 4 * device_.multiprocessors) return threads > scaled(kHeldThreads);
+      return threads > scaled(kHeldThreads) && slices < kBusyHeldCluster;
+    };
+    while (traits_.reductions > 0 && slices < device_.max_cluster && wants_more_blocks()) slices *= 2;
+    plan_.held = true;
+    plan_.row_teams = static_cast<int>(ceil_div(segments, slices));
+    const int row_threads = plan_.row_teams * plan_.tree.lanes;
+    plan_.rows_at_once = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
+    plan_.grid.threads = plan_.rows_at_once * row_threads;
+    shape(plan_.rows_at_once, slices, traits_.reductions == 0);
+  }
+
+  void stage() {
+    const int64_t segments = plan_.tree.segments;
+    const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
+                       (try_staging(2 * kSectorBytes, scaled(kSliceBytes)) ||
+                        try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
+    if (!whole) cut_into_slices();
+    assign_threads();
+    form_crews(job_, plan_);
   }
 
   /// The rows that a tile needs for an operand that runs along them to be moved in runs of so many bytes.
@@ -82,7 +160,8 @@ class Planner {
     const bool shared = plan_.row_teams != 1 || plan_.tree.segments > plan_.tree.lanes;
     plan_.driver = slices > 1                          ? split ? RowDriver::split : RowDriver::cluster
                    : plan_.tree.segments > 1 && shared ? RowDriver::block
-                   : job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float)
+                   : job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float) &&
+                           traits_.short_rows
                        ? RowDriver::thread
                        : RowDriver::warp;
     const int64_t bytes = lay_out_tile(job_, traits_, plan_);
@@ -91,15 +170,16 @@ class Planner {
   }
 
   /// Takes the widest tile, and then the smallest cluster, whose slices fit.
-  bool try_holding(int least_run, int most_bytes, int most_blocks) {
+  bool try_staging(int least_run, int most_bytes) {
     for (int rows = rows_for_runs_of(kWidestRun); rows >= rows_for_runs_of(least_run); rows /= 2) {
-      for (int blocks = 1; blocks <= std::min(most_blocks, device_.max_cluster); blocks *= 2) {
+      for (int blocks = 1; blocks <= device_.max_cluster; blocks *= 2) {
         if (shape(rows, blocks, false) > most_bytes) continue;
         // With few rows, more blocks shorten the wait for each.
         const auto is_sparse = [&] {
           const int64_t grid = ceil_div<int64_t>(rows_, rows) * blocks;
           return grid < 4 * device_.multiprocessors &&
-                 plan_.slice_segments > (grid < device_.multiprocessors ? kRowWarps / 2 : kRowWarps);
+                 plan_.slice_segments >
+                     (grid < device_.multiprocessors ? kSpreadSegments / 2 : kSpreadSegments);
         };
         while (blocks < device_.max_cluster && is_sparse()) shape(rows, blocks *= 2, false);
         return true;
@@ -113,7 +193,7 @@ class Planner {
     int rows = rows_for_runs_of(kWidestRun);
     while (shape(rows, segments, true) > kSliceBytes && rows > 1) rows /= 2;
     const int64_t longest =
-        std::max(1, scaled(kBlockThreads / kWarp * kBytesPerWarp) / plan_.grid.shared_bytes);
+        std::max(1, scaled(kBlockThreads / kWarp * bytes_per_warp()) / plan_.grid.shared_bytes);
     if (segments > 1 && longest > 1) shape(rows, ceil_div(segments, longest), true);
   }
 
@@ -128,8 +208,9 @@ class Planner {
     const RowTree& tree = plan_.tree;
     const int64_t run = ceil_div(job_.columns, tree.segments * tree.lanes);
     const int64_t busy_threads = int64_t{kBusyWarps} * kWarp * device_.multiprocessors;
-    return static_cast<int>(std::max<int64_t>(1, std::min(kBytesPerWarp / (kWarp * run * std::max(1, widths)),
-                                                          rows_ * tree.segments * tree.lanes / busy_threads)));
+    return static_cast<int>(
+        std::max<int64_t>(1, std::min(bytes_per_warp() / (kWarp * run * std::max(1, widths)),
+                                      rows_ * tree.segments * tree.lanes / busy_threads)));
   }
 
   void assign_threads() {
@@ -178,10 +259,11 @@ RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& 
 std::ostream& operator<<(std::ostream& stream, const RowPlan& plan) {
   constexpr const char* kDrivers[] = {"thread", "warp", "block", "cluster", "split"};
   constexpr const char* kMovers[] = {"absent", "spans", "transpose", "strided", "sums"};
-  stream << kDrivers[static_cast<int>(plan.driver)] << ": " << plan.tree.segments << " segments of "
-         << plan.tree.lanes << " lanes by " << plan.tree.run << ", tiles of " << plan.tile_rows << " rows in "
-         << plan.slices << " slices, " << plan.grid.blocks << " blocks of " << plan.grid.threads
-         << " threads and " << plan.grid.shared_bytes << " bytes; movers:";
+  stream << kDrivers[static_cast<int>(plan.driver)] << (plan.held ? ", held: " : ", staged: ")
+         << plan.tree.segments << " segments of " << plan.tree.lanes << " lanes by " << plan.tree.run
+         << ", tiles of " << plan.tile_rows << " rows in " << plan.slices << " slices, " << plan.grid.blocks
+         << " blocks of " << plan.grid.threads << " threads and " << plan.grid.shared_bytes
+         << " bytes; movers:";
   for (const Staging& operand : plan.operands) {
     if (operand.mover != Mover::absent) stream << ' ' << kMovers[static_cast<int>(operand.mover)];
   }

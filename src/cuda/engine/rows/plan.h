@@ -1,7 +1,7 @@
 #pragma once
 
-// A block brings a tile of rows into shared memory, computes there, and writes the tile out. So the layout
-// of an array decides only how its tile is moved, and the number of rows only who computes what.
+// A block takes a tile of rows, in registers or in shared memory. The layout of an array decides only how its
+// tile is moved, and the number of rows only who computes what.
 
 #include <iosfwd>
 
@@ -13,6 +13,9 @@ namespace eaves::cuda {
 
 /// Shared memory begins with where the tile lies.
 inline constexpr int kTileHeaderBytes = 256;
+
+/// Columns are then counted in an int.
+inline constexpr int kLongestHeldRow = 1 << 30;
 
 enum class RowDriver : int {
   thread,   // a thread holds a short row in a few registers
@@ -65,6 +68,8 @@ struct Staging {
 
 struct RowPlan {
   RowDriver driver;
+  /// Each thread holds one run in registers. Otherwise the tile is staged in shared memory.
+  bool held;
   RowTree tree;
   /// Tiles do not cross from one band of rows into the next.
   int64_t band_rows;
@@ -84,6 +89,10 @@ struct RowPlan {
   Staging operands[kMaxRowOperands];
   /// The slices of all tiles. A block takes one, unless it keeps sums: then it takes every grid.blocks-th.
   int64_t tasks;
+  /// A bit for each operand that a block prefetches to L2, for the block that comes so many later.
+  unsigned prefetched;
+  int64_t blocks_ahead;
+  int64_t rows_ahead;
   Grid grid;
 };
 

@@ -107,7 +107,7 @@ bool runs_along_rows(const RowJob& job, int array) {
 int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) {
   // Within the inner axis every operand is linear, which is worth a partial tile at its end if it is long.
   const int64_t inner = job.rows.inner_size();
-  const bool banded = inner % plan.tile_rows == 0 || inner >= int64_t{4} * plan.tile_rows;
+  const bool banded = !plan.held && (inner % plan.tile_rows == 0 || inner >= int64_t{4} * plan.tile_rows);
   plan.band_rows = banded ? inner : job.rows.count();
   plan.bands_adjacent = banded && job.rows.rank > 1 &&
                         std::abs(job.rows.stride[0][job.rows.rank - 2]) < std::abs(job.rows.inner_stride(0));
@@ -140,6 +140,7 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
     bytes += round_up<int64_t>(last_row + round_up<int64_t>(columns, kQuad) * staging.width + kPackBytes,
                                kLineBytes);
   }
+  if (plan.held) bytes = 0;
   plan.states_offset = static_cast<int>(bytes);
   if (plan.driver != RowDriver::block && plan.driver != RowDriver::cluster) return bytes;
   return bytes + traits.reductions * plan.tile_rows * plan.tree.segments * traits.state_bytes;

@@ -4,23 +4,18 @@
 
 #include "cuda/device/index.cuh"
 #include "cuda/device/lookahead.cuh"
-#include "cuda/engine/rows/knob.h"
 #include "cuda/engine/rows/plan.h"
 
 namespace eaves::cuda {
-
-/// On an H200, prefetching spans of 512 bytes took f32 softmax_partials from 92% of a copy to 59%.
-inline constexpr int kLeastPrefetch = 2048;
 
 /// A plan with its arrays, as a kernel takes it.
 struct RowLaunch : RowPlan {
   int64_t columns;
   int slice_columns;
   int ragged;
-  /// A bit for each operand that is moved as spans, that is moved otherwise, and that is worth prefetching.
+  /// A bit for each operand that is moved as spans, and that is moved otherwise.
   unsigned spans = 0;
   unsigned strided = 0;
-  unsigned prefetched = 0;
   /// And for each that differs from row to row.
   unsigned varying = 0;
   int lanes_log2;
@@ -38,13 +33,11 @@ struct RowLaunch : RowPlan {
   /// The bands, or the tiles of a band: whichever neighbouring blocks step through.
   SmallDivisor adjacent_count;
   SmallDivisor teams_of_a_row;
-  /// How many blocks later the one comes whose tile is prefetched to L2.
-  int64_t blocks_ahead;
   std::byte* data[kMaxRowOperands];
   Extent extents[kMaxRowOperands];
   Indexer<kRowArrays, kMaxRank> rows;
 
-  RowLaunch(const RowJob& job, const RowPlan& plan, unsigned read)
+  RowLaunch(const RowJob& job, const RowPlan& plan)
       : RowPlan(plan),
         columns(job.columns),
         slice_columns(slice_segments * tree.segment()),
@@ -60,7 +53,6 @@ struct RowLaunch : RowPlan {
         adjacent_count(bands_adjacent ? job.rows.count() / band_rows : ceil_div<int64_t>(band_rows, tile_rows)),
         teams_of_a_row(row_teams),
         rows(job.rows) {
-    int64_t tile_bytes = 0;
     for (int array = 0; array < kMaxRowOperands; ++array) {
       data[array] = static_cast<std::byte*>(const_cast<void*>(job.operands[array].data));
       extents[array] = extent_of(data[array], operands[array].width, job.rows, array, columns);
@@ -70,13 +62,7 @@ struct RowLaunch : RowPlan {
       if (staging.type != operands[0].type && staging.type != DType::boolean) common_type = 0;
       if (!staging.aligned_quads) all_aligned = 0;
       (staging.mover == Mover::spans ? spans : strided) |= 1U << array;
-      if ((read >> array & 1) == 0 || staging.mover != Mover::spans || staging.pitch == 0) continue;
-      tile_bytes += int64_t{tile_rows} * staging.pitch;
-      if (!ragged && (staging.contiguous || staging.pitch >= kLeastPrefetch)) prefetched |= 1U << array;
     }
-    blocks_ahead = ceil_div<int64_t>(int64_t{knob("K_AHEAD", 3072)} << 10, std::max<int64_t>(1, tile_bytes));
-    if (grid.blocks < tasks && blocks_ahead != 0) blocks_ahead = grid.blocks;
-    if (blocks_ahead == 0 || blocks_ahead >= tasks) prefetched = 0;
   }
 
   [[nodiscard]] EAVES_DEVICE bool all_of(DType type) const {
@@ -84,10 +70,10 @@ struct RowLaunch : RowPlan {
   }
 
   /// How many columns of a lane's run lie within so many of its first.
-  [[nodiscard]] EAVES_DEVICE int run_below(int limit) const {
+  [[nodiscard]] EAVES_DEVICE int run_below(int limit, int step_log2) const {
     const int reach = std::max(0, limit);
     return std::min(tree.run,
-                    (reach >> quad_step_log2) * kQuad + std::min(int{kQuad}, reach & (quad_step - 1)));
+                    (reach >> step_log2) * kQuad + std::min(int{kQuad}, reach & ((1 << step_log2) - 1)));
   }
 
   /// Leaves one block for each tile of rows, which has no columns to move.

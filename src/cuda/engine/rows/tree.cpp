@@ -1,10 +1,17 @@
 #include "cuda/engine/rows/tree.h"
 
-#include "cuda/engine/rows/knob.h"
 #include "cuda/plan/banks.h"
 
 namespace eaves::cuda {
 namespace {
+
+/// Runs are so many times longer along an outer axis, and in rows that are read by element. On an H100 that
+/// took bf16 softmax of 197 columns to 147 us.
+constexpr int kOuterRuns = 2;
+constexpr int kOddRuns = 2;
+constexpr int kShortOuterRow = 1024;
+/// Up to this length a row's runs are short enough to be held in registers, whatever its type.
+constexpr int kLongestShortRow = 8192;
 
 /// Of a few runs from the shortest up, the first with the fewest bank conflicts where rows lie end to end.
 int conflict_free_run(int64_t columns, int width, int lanes, int shortest) {
@@ -23,14 +30,22 @@ int conflict_free_run(int64_t columns, int width, int lanes, int shortest) {
 
 }  // namespace
 
-RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, int most_lanes) {
-  const int chunk = kChunkBytes / traits.compute_width;
-  const int longest = std::max(chunk, knob("K_RUN", traits.run_bytes) / width);
+RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool outer) {
   const bool interleaved = columns % kQuad == 0;
-  // A few columns more than a power of two should not halve every run.
-  const int lanes = power_of_two(ceil_div<int64_t>(columns, longest * 5 / 4), 1, most_lanes);
-  const int64_t segments =
-      ceil_div<int64_t>(std::max<int64_t>(1, columns - lanes * longest / 4), lanes * longest);
+  const int chunk = kChunkBytes / traits.compute_width;
+  int longest = traits.run_bytes / width;
+  if (outer) {
+    longest *= columns > kShortOuterRow ? kOuterRuns : 1;
+  } else if (!interleaved) {
+    longest *= kOddRuns;
+  } else if (columns <= kLongestShortRow) {
+    longest = std::min(longest, kHeldColumns);
+  }
+  longest = std::max(chunk, longest);
+  // A few columns more than a power of two should not halve every run, unless it could then not be held.
+  const int spare = interleaved && !outer && longest == kHeldColumns ? 0 : longest / 4;
+  const int lanes = power_of_two(ceil_div<int64_t>(columns, longest + spare), 1, outer ? kOuterLanes : kWarp);
+  const int64_t segments = ceil_div<int64_t>(std::max<int64_t>(1, columns - lanes * spare), lanes * longest);
   const auto even = static_cast<int>(ceil_div(columns, lanes * segments));
   const int run = interleaved ? round_up(even, chunk) : conflict_free_run(columns, width, lanes, even);
   return {lanes, run, interleaved, ceil_div<int64_t>(columns, lanes * run)};

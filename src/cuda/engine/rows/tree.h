@@ -10,6 +10,12 @@ inline constexpr int kQuad = 4;
 /// It computes on a chunk of quads at a time, which fills so many bytes of registers.
 inline constexpr int kChunkBytes = 64;
 
+/// The longest run that a thread holds in registers.
+inline constexpr int kHeldColumns = 32;
+
+/// Rows along an outer axis come many to a tile, so each needs few lanes.
+inline constexpr int kOuterLanes = 8;
+
 /// The order in which a row is summed. A row is cut into segments; each lane of a team sums its run of a
 /// segment, chunk by chunk; the lanes join in a butterfly; and one team joins the segments. No count of rows
 /// and no address enters into it, which is what keeps a row's bits the same in any batch.
@@ -28,7 +34,7 @@ struct RowTree {
   [[nodiscard]] constexpr int quad_step() const { return interleaved ? kQuad * lanes : kQuad; }
 };
 
-/// For elements of `width` bytes, and a team of at most `most_lanes`.
-RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, int most_lanes);
+/// For elements of `width` bytes. `outer` rows run along an outer axis, and come many to a tile.
+RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool outer);
 
 }  // namespace eaves::cuda

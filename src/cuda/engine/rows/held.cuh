@@ -1,0 +1,161 @@
+#pragma once
+
+// The kernel for aligned rows that fit in registers. A thread loads its run of the first operand and holds it,
+// as it came. It reads the other operands where it needs them, and writes results straight to memory.
+
+#include "cuda/engine/rows/op.cuh"
+
+namespace eaves::cuda {
+
+EAVES_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
+
+/// One lane's run of one row. Its team is a whole warp, so all its addresses differ by constants.
+template <class Op, class T>
+class HeldRun {
+  static constexpr int kChunk = Op::kChunk;
+  static constexpr int kChunks = kHeldColumns / kChunk;
+  static constexpr int kQuads = kChunk / kQuad;
+
+ public:
+  /// The place's tile starts at this lane's first column.
+  EAVES_DEVICE explicit HeldRun(const RowPlace& place)
+      : launch_(place.launch), count_(run_below(place.tile.columns)), visible_(count_) {
+#pragma unroll
+    for (int array = 0; array < kOperandsOf<Op>; ++array) {
+      rows_[array] =
+          launch_.data[array] + (place.offset(array) + place.tile.first_column) * launch_.operands[array].width;
+    }
+  }
+
+  /// Asks L2 for the other operands, which would otherwise be waited for a chunk at a time.
+  EAVES_DEVICE void prefetch() const {
+#pragma unroll
+    for (int array = 1; array < kOperandsOf<Op>; ++array) {
+      if (((Op::kRead & launch_.spans) >> array & 1) == 0) continue;
+      // Neighbouring lanes share a sector, so each asks for another quad of the chunk.
+#pragma unroll 1
+      for (int k = (lane_index() & (kQuads - 1)) * kQuad; k < count_; k += kChunk) {
+        prefetch_to_l2(rows_[array] + k * kWarp * launch_.operands[array].width);
+      }
+    }
+  }
+
+  /// The first lane asks L2 for the same segment of a later row.
+  EAVES_DEVICE void prefetch_later(int columns) const {
+#pragma unroll
+    for (int array = 0; array < kOperandsOf<Op>; ++array) {
+      if (((Op::kRead & launch_.prefetched) >> array & 1) == 0) continue;
+      const Staging& staging = launch_.operands[array];
+      prefetch_span(rows_[array] + launch_.rows_ahead * staging.row_stride, columns * staging.width);
+    }
+  }
+
+  EAVES_DEVICE void hide_from(int column) { visible_ = run_below(column); }
+
+  EAVES_DEVICE void load() {
+    const T* run = reinterpret_cast<const T*>(rows_[0]);
+#pragma unroll
+    for (int q = 0; q < kChunks * kQuads; ++q) {
+      quads_[q] = q * kQuad < visible_ ? cuda::load<T, kQuad>(run + q * kQuad * kWarp) : Pack<T, kQuad>{};
+    }
+  }
+
+  template <class Body>
+  EAVES_DEVICE void each_chunk(Body body) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (c * kChunk >= count_) break;
+      // Otherwise the compiler would keep what one pass widened for the next, and spill.
+#pragma unroll
+      for (int q = c * kQuads; q < (c + 1) * kQuads; ++q) {
+#pragma unroll
+        for (uint32_t& word : quads_[q].word) asm volatile("" : "+r"(word));
+      }
+      body(Chunk<float, kChunk, HeldForm<T>, false>(launch_, rows_, c * kChunk * kWarp, count_ - c * kChunk,
+                                                    visible_ - c * kChunk, quads_ + c * kQuads));
+    }
+  }
+
+ private:
+  [[nodiscard]] EAVES_DEVICE int run_below(int limit) const {
+    return launch_.run_below(limit, log2_of(kQuad * kWarp));
+  }
+
+  const RowLaunch& launch_;
+  std::byte* rows_[kOperandsOf<Op>];
+  int count_;
+  int visible_;
+  Pack<T, kQuad> quads_[kChunks * kQuads];
+};
+
+/// Gives a segment's state to every block of its row, and returns the whole row's.
+template <class State>
+EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own, State* states, int segment,
+                                      bool is_first) {
+  const int lane = lane_index();
+  if (launch.driver == RowDriver::cluster) {
+    if (is_first) cluster_wait();
+    if (lane < launch.grid.cluster && segment < launch.segments)
+      *in_cluster_block(states + segment, lane) = own;
+    cluster_sync();
+  } else {
+    if (lane == 0) states[segment] = own;
+    __syncthreads();
+  }
+  return lane_share(states, launch.segments, lane, kWarp).across(kWarp);
+}
+
+template <class Op, class T>
+__global__ void __launch_bounds__(most_row_threads(kWidth<float>))
+    hold_rows(const __grid_constant__ RowArgs<Op> args) {
+  using State = Op::State;
+  const RowLaunch& launch = args.launch;
+  // A block must be running before another may write to its shared memory.
+  if (launch.driver == RowDriver::cluster) cluster_arrive();
+  const auto [index, slice] = launch.slice_count.divide(static_cast<int>(block_index()));
+  const auto [r, team] = launch.teams_of_a_row.divide(static_cast<int>(threadIdx.x / kWarp));
+  const int segment = slice * launch.slice_segments + team;
+  const int first = segment * launch.segment_columns + lane_index() * kQuad;
+  // Threads with no row go through the same steps with no columns, since all must meet at each barrier.
+  const int64_t number = int64_t{index} * launch.tile_rows + r;
+  const bool exists = number < launch.band_rows;
+  const Tile::Place tile{exists ? number : 0, first, 1, exists ? static_cast<int>(launch.columns) - first : 0,
+                         0};
+  const RowPlace place{launch, tile, 0, exists && first == 0};
+  HeldRun<Op, T> run(place);
+  if (launch.prefetched == 0 || number < launch.rows_ahead) run.prefetch();
+  begin_kernel();
+
+  if (launch.ragged)
+    run.hide_from(std::min(tile.columns, at_most(args.op.visible(place), kLongestHeldRow) - first));
+  run.load();
+  auto row = args.op.begin(place);
+  admit_next_kernel();
+  if (lane_index() == 0 && number + launch.rows_ahead < launch.band_rows) {
+    run.prefetch_later(std::min(tile.columns, launch.segment_columns));
+  }
+
+  if constexpr (Op::kReductions > 0) {
+#pragma unroll
+    for (int round = 0; round < Op::kReductions; ++round) {
+      State state;
+      run.each_chunk(
+          [&](const auto& chunk) { args.op.measure(chunk, args.op.read(chunk), row, round, state); });
+      state = state.across(kWarp);
+      if (launch.segments > 1) {
+        State* states =
+            reinterpret_cast<State*>(dynamic_shared()) + (round * launch.tile_rows + r) * launch.segments;
+        state = join_held_segments(launch, state, states, segment, round == 0);
+      }
+      args.op.conclude(state, row, place, round);
+    }
+  }
+  if constexpr (Op::kWritten != 0) {
+    run.each_chunk([&](const auto& chunk) {
+      auto values = args.op.read(chunk);
+      args.op.write(chunk, values, row);
+    });
+  }
+}
+
+}  // namespace eaves::cuda

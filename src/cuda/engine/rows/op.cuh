@@ -1,0 +1,68 @@
+#pragma once
+
+// An operation on rows derives from RowOp, and gives the engine its arithmetic:
+//
+//   kRead, kWritten                   a bit for each operand that it reads, and that it writes
+//   kSummed                           and for each that is one row, the sum of what write() accumulates in it
+//   State                             what is reduced: see engine/reduce/states.cuh
+//   Row                               what is known of a row: begin() starts it, and conclude() adds to it
+//   read(chunk)                       a few columns, in whatever form the next two steps want them
+//   measure(chunk, values, row, round, state)    adds them to a State, in each of kReductions rounds
+//   conclude(state, row, place, round)    takes the whole row's State, and may write a result for the row
+//   write(chunk, values, row)         writes the chunk's columns
+//
+// read() is called again for each step, so it must have no effects.
+
+#include <limits>
+
+#include "cuda/engine/reduce/states.cuh"
+#include "cuda/engine/rows/chunk.cuh"
+
+namespace eaves::cuda {
+
+/// Finds a row in the arrays that have one element for each row.
+struct RowPlace {
+  const RowLaunch& launch;
+  const Tile::Place& tile;
+  /// Within the tile.
+  int row;
+  /// Whether this thread is the one to write the row's results.
+  bool leads;
+
+  [[nodiscard]] EAVES_DEVICE int64_t number() const { return tile.first_row + row; }
+  [[nodiscard]] EAVES_DEVICE int64_t offset(int array) const { return launch.rows.offset(number(), array); }
+};
+
+template <class Compute>
+struct RowOp {
+  using C = Compute;
+  using State = SumState<C>;
+  static constexpr int kReductions = 1;
+  static constexpr unsigned kSummed = 0;
+  /// How much of a segment a lane takes. Longer runs cost fewer instructions, and shorter ones give a row more
+  /// threads.
+  static constexpr int kRunBytes = 128;
+  /// Arithmetic that holds several arrays at once takes smaller chunks, so as not to spill registers.
+  static constexpr int kChunk = kChunkBytes / kWidth<C>;
+  /// Whether rows of one chunk are common enough to get the thread driver, which is a third of a kernel's code.
+  static constexpr bool kShortRows = true;
+
+  /// How many of a row's first columns count, where the job is ragged.
+  static EAVES_DEVICE int64_t visible(const RowPlace& /*place*/) { return std::numeric_limits<int64_t>::max(); }
+};
+
+template <class Op>
+inline constexpr int kOperandsOf = std::bit_width(Op::kRead | Op::kWritten | Op::kSummed);
+
+template <class Op>
+struct RowArgs {
+  Op op;
+  /// The split driver runs a kernel for each round, and one to finish. This many rounds are already known.
+  int known_rounds;
+  /// Its states: of each segment in this round, and of each row in each known round.
+  Op::State* segment_states;
+  const Op::State* row_states;
+  RowLaunch launch;
+};
+
+}  // namespace eaves::cuda
