@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 
 from workload import Workload, bf16, e4m3, f16, f32, f64, u8
-from workloads import attention, blas, gate, move, norm, rope, select, softmax, sums
+from workloads import attention, blas, gate, loss, move, norm, rope, select, softmax, sums
 
 
 def listed(shrink: int) -> Iterator[Workload]:
@@ -94,7 +94,18 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield select.take((rows(128256), 4096), rows(32768))
 
     yield norm.rms_norm((rows(32768), 4096))
+    for shape in [(rows(32768), 4096), (rows(131072), 768)]:
+        yield norm.layer_norm(shape)
+        yield norm.backward("layer_norm", shape)
+    for m, n in [(32768, 4096), (8192, 2880), (1048576, 128)]:
+        yield norm.backward("rms_norm", (rows(m), n))
     yield gate.swiglu((rows(32768), 4096))
+    yield gate.swiglu_backward((rows(8192), 14336))
+    yield gate.geglu((rows(8192), 14336), "tanh")
+    yield gate.geglu((rows(8192), 14336), "none")
+    yield loss.cross_entropy((rows(2048), 128256), gradient=False)
+    for m, n in [(2048, 128256), (1024, 262144), (4096, 50257)]:
+        yield loss.cross_entropy((rows(m), n), gradient=True)
     yield attention.decode_attention(rows(32), 4096)
     yield attention.decode_attention(1, 4096)
     yield attention.paged_attention([rows(32768) // rank for rank in range(1, 33)])

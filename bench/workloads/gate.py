@@ -1,10 +1,13 @@
 """Workloads of the gates."""
 
+from typing import Literal
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 import eaves
-from workload import Shape, Workload, bf16, label, tensors
+from workload import Shape, Workload, bf16, label, tensors, wide
 
 
 def swiglu(shape: Shape) -> Workload:
@@ -19,4 +22,26 @@ def swiglu(shape: Shape) -> Workload:
         lambda gate, up: functional.silu(gate) * up,
         eaves.swiglu,
         {"liger": liger},
+    )
+
+
+def swiglu_backward(shape: Shape) -> Workload:
+    def formula(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        dgate = torch.ops.aten.silu_backward(wide(dy) * up, wide(gate))
+        return dgate.to(dy.dtype), (functional.silu(wide(gate)) * dy).to(dy.dtype)
+
+    return Workload(
+        label("swiglu_backward", bf16, shape),
+        tensors(bf16, shape, shape, shape),
+        formula,
+        eaves.swiglu_backward,
+    )
+
+
+def geglu(shape: Shape, approximate: Literal["none", "tanh"]) -> Workload:
+    return Workload(
+        label("geglu", bf16, shape, approximate),
+        tensors(bf16, shape, shape),
+        lambda gate, up: functional.gelu(gate, approximate=approximate) * up,
+        lambda gate, up: eaves.geglu(gate, up, approximate=approximate),
     )

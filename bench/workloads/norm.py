@@ -1,5 +1,6 @@
 """Workloads of the norms."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,4 +22,36 @@ def rms_norm(shape: Shape) -> Workload:
         ),
         eaves.rms_norm,
         {"eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6), "liger": liger},
+    )
+
+
+def layer_norm(shape: Shape) -> Workload:
+    return Workload(
+        label("layer_norm", bf16, shape),
+        tensors(bf16, shape, shape[-1:], shape[-1:]),
+        lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+        eaves.layer_norm,
+    )
+
+
+def backward(name: str, shape: Shape) -> Workload:
+    """The formula works out the statistics again, as eaves does."""
+
+    def centred(x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if name == "layer_norm" else x
+
+    def formula(dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        deviation, pull = centred(wide(x)), centred(wide(dy) * weight)
+        factor = torch.rsqrt(deviation.square().mean(-1, keepdim=True) + 1e-5)
+        unit = deviation * factor
+        found = [(pull - unit * (pull * unit).mean(-1, keepdim=True)) * factor, (unit * dy).sum(0)]
+        if name == "layer_norm":
+            found.append(wide(dy).sum(0))
+        return tuple(part.to(x.dtype) for part in found)
+
+    return Workload(
+        label(f"{name}_backward", bf16, shape),
+        tensors(bf16, shape, shape, shape[-1:]),
+        formula,
+        lambda *arrays: getattr(eaves, f"{name}_backward")(*arrays, eps=1e-5),
     )

@@ -11,14 +11,34 @@ struct RmsNormOptions {
   double eps = 1e-6;
   /// x is first added into it, in place, and what it then stores is normalised.
   std::optional<MutableView> residual = std::nullopt;
+  /// Added to the weight in the compute type.
+  double weight_offset = 0;
 };
 
 /// out = x / sqrt(mean(x * x) + eps) * weight, along the last axis.
 void rms_norm(const View& x, const View& weight, const MutableView& out, const RmsNormOptions& options = {},
               const Context& context = {});
+/// The same with no weight.
+void rms_norm(const View& x, std::nullopt_t weight, const MutableView& out, const RmsNormOptions& options = {},
+              const Context& context = {});
+
+struct SwigluOptions {
+  double slope = 1;
+  /// g is min(gate, limit), and u is up clamped to [-limit, limit].
+  std::optional<double> limit = std::nullopt;
+  double up_offset = 0;
+};
 
 /// out = silu(gate) * up.
 void swiglu(const View& gate, const View& up, const MutableView& out, const Context& context = {});
+/// out = g * sigmoid(slope * g) * (u + up_offset).
+void swiglu(const View& gate, const View& up, const MutableView& out, const SwigluOptions& options,
+            const Context& context);
+/// A template, so that `swiglu(gate, up, out, {})` is not ambiguous.
+template <class = void>
+void swiglu(const View& gate, const View& up, const MutableView& out, const SwigluOptions& options) {
+  swiglu(gate, up, out, options, Context{});
+}
 
 struct DecodeAttentionOptions {
   /// (B, pages per sequence). Without it, sequence b owns page b.

@@ -12,4 +12,5 @@
 #include "eaves/softmax.h"
 #include "eaves/sum.h"
 #include "eaves/system.h"
+#include "eaves/training.h"
 #include "eaves/view.h"

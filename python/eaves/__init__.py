@@ -26,6 +26,15 @@ from eaves._softmax import (
     softmax_partials,
 )
 from eaves._sum import add, column_sum
+from eaves._training import (
+    cross_entropy,
+    geglu,
+    geglu_backward,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm_backward,
+    swiglu_backward,
+)
 
 __version__: str = _native.version
 
@@ -37,10 +46,15 @@ __all__ = [
     "column_sum",
     "concat",
     "copy",
+    "cross_entropy",
     "decode_attention",
     "distributed",
     "dot",
+    "geglu",
+    "geglu_backward",
     "gemv",
+    "layer_norm",
+    "layer_norm_backward",
     "log_softmax",
     "logsumexp",
     "matmul_softmax",
@@ -49,6 +63,7 @@ __all__ = [
     "permute",
     "permute_matrix",
     "rms_norm",
+    "rms_norm_backward",
     "rope",
     "rope_append",
     "rope_at",
@@ -61,6 +76,7 @@ __all__ = [
     "softmax_finalize_grouped",
     "softmax_partials",
     "swiglu",
+    "swiglu_backward",
     "take",
     "top_k",
 ]

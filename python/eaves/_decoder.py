@@ -6,19 +6,36 @@ from eaves._table import Arguments, Array, Result, compute_type, like, operation
 
 @operation(lambda a: like(a.x), writes="residual")
 def rms_norm(
-    x: Array, weight: Array, *, eps: float = 1e-6, residual: Array | None = None, out: Array | None = None
+    x: Array,
+    weight: Array | None,
+    *,
+    eps: float = 1e-6,
+    residual: Array | None = None,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
 ) -> Array:
-    """`x / sqrt(mean(x * x) + eps) * weight` along the last axis.
+    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset)` along the last axis.
 
     With `residual`, x is first added into it in place, and what it then stores is normalised.
     """
-    return run("rms_norm", x, weight, eps, residual, out)
+    return run("rms_norm", x, weight, eps, residual, weight_offset, out)
 
 
 @operation(lambda a: like(a.gate))
-def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
-    """`silu(gate) * up`. `out` may be gate or up."""
-    return run("swiglu", gate, up, out)
+def swiglu(
+    gate: Array,
+    up: Array,
+    *,
+    slope: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    out: Array | None = None,
+) -> Array:
+    """`g * sigmoid(slope * g) * (u + up_offset)`, by default `silu(gate) * up`. `out` may be gate or up.
+
+    With `limit`, g is min(gate, limit), and u is up clamped to [-limit, limit].
+    """
+    return run("swiglu", gate, up, slope, limit, up_offset, out)
 
 
 def attended(a: Arguments) -> list[Result]:

@@ -5,25 +5,6 @@
 namespace eaves::python {
 namespace {
 
-nb::object rms_norm(Call& call, Argument x, Argument weight, Argument eps, Argument residual, Argument out) {
-  const Input rows = call.input("x", x);
-  const Input gain = call.input("weight", weight);
-  RmsNormOptions options{.eps = call.number("eps", eps)};
-  if (!residual.is_none())
-    options.residual = static_cast<const MutableView&>(call.in_place("residual", residual));
-  const Output target = call.output("out", out, {.like = rows});
-  call.run([&](const Context& context) { eaves::rms_norm(rows, gain, target, options, context); });
-  return target.object;
-}
-
-nb::object swiglu(Call& call, Argument gate, Argument up, Argument out) {
-  const Input gates = call.input("gate", gate);
-  const Input values = call.input("up", up);
-  const Output target = call.output("out", out, {.like = gates});
-  call.run([&](const Context& context) { eaves::swiglu(gates, values, target, context); });
-  return target.object;
-}
-
 nb::object decode_attention(Call& call, Argument q, Argument k_cache, Argument v_cache, Argument lengths,
                             Argument page_table, Argument window, Argument scale, Argument k_scale,
                             Argument v_scale, Argument query_offsets, Argument softcap, Argument sinks,
@@ -55,10 +36,6 @@ nb::object decode_attention(Call& call, Argument q, Argument k_cache, Argument v
 
 }  // namespace
 
-void bind_decoder(nb::module_& module) {
-  define<rms_norm>(module, "rms_norm");
-  define<swiglu>(module, "swiglu");
-  define<decode_attention>(module, "decode_attention");
-}
+void bind_decoder(nb::module_& module) { define<decode_attention>(module, "decode_attention"); }
 
 }  // namespace eaves::python

@@ -68,4 +68,5 @@ NB_MODULE(_native, module) {
   bind_rope(module);
   bind_blas(module);
   bind_decoder(module);
+  bind_layers(module);
 }

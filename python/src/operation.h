@@ -16,6 +16,7 @@ void bind_softmax(nb::module_& module);
 void bind_rope(nb::module_& module);
 void bind_blas(nb::module_& module);
 void bind_decoder(nb::module_& module);
+void bind_layers(nb::module_& module);
 
 /// An operation with its arguments in one tuple, so that all share one nanobind signature.
 using Entry = nb::object (*)(Call&, const nb::tuple&);

@@ -23,7 +23,9 @@
   apply(RopeProblem) \
   apply(RopeTableProblem) \
   apply(AppendProblem) \
-  apply(RmsNormProblem) \
+  apply(NormProblem) \
+  apply(NormBackwardProblem) \
+  apply(CrossEntropyProblem) \
   apply(DecodeAttentionProblem)
 // clang-format on
 

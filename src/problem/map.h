@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <limits>
 
 #include "core/operand.h"
 
@@ -8,10 +9,24 @@ namespace eaves {
 
 /// Inputs are listed in order. Except in `scale`, all the arrays have one type.
 enum class MapOp : std::uint8_t {
-  scale,   // alpha * x + bias, capped: from any float, u8 or i8 to any float. Inputs 1 and 2, where present,
-           // have the compute type and replace the options alpha and bias
-  axpy,    // alpha * a + b, which with alpha 1 is exactly a + b; with alpha 0 nothing is read or written
-  swiglu,  // silu(gate) * up; no fp8
+  scale,  // alpha * x + bias, capped: from any float, u8 or i8 to any float. Inputs 1 and 2, where present,
+          // have the compute type and replace the options alpha and bias
+  axpy,   // alpha * a + b, which with alpha 1 is exactly a + b; with alpha 0 nothing is read or written
+  gate,   // from gate and up, as GateOptions says; no fp8
+  gate_backward,  // from dy, gate and up to dgate and dup
+};
+
+/// g * opening(g) * (u + up_offset), where g is min(gate, limit) and u is up clamped to [-limit, limit].
+struct GateOptions {
+  /// The opening is the normal distribution function, or else sigmoid(slope * g + cubic * g^3).
+  bool normal = false;
+  double slope = 1;
+  double cubic = 0;
+  double limit = std::numeric_limits<double>::infinity();
+  double up_offset = -0.0;
+
+  /// Beyond this g^2 the cubic has saturated the sigmoid, and its slope must stay finite.
+  static constexpr float kLargestSquare = 1e4;
 };
 
 struct MapOptions {
@@ -20,6 +35,7 @@ struct MapOptions {
   Factor bias = {.value = -0.0};
   /// 0 for none.
   double softcap = 0;
+  GateOptions gate = {};
 };
 
 /// The first output's strides are positive and descending. An output may be exactly an input.

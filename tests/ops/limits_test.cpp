@@ -128,6 +128,25 @@ TEST_F(Limits, ConcatCountsPast31Bits) {
             (Values{1, 1, 2, 3}));
 }
 
+TEST_F(Limits, TheLossTakesMoreThan32BitsOfLogits) {
+  if (on_cpu() || target().traits.emulated) GTEST_SKIP() << "too slow but on a GPU";
+  constexpr int64_t kColumns = 1 << 15;
+  constexpr int64_t kRows = 4 * kColumns + 1;
+  const Huge memory(f16, kRows * kColumns);
+  fill(memory, f16, kRows * kColumns, 0);
+  const MutableView logits = memory.view({kRows, kColumns}, {kColumns, 1});
+  Case c;
+  const Array targets = c.given("targets", i64, {kRows}, Values(kRows, kColumns - 1));
+  const Array loss = c.output("loss", f32, {kRows});
+  c.run([&](const Context& context) { cross_entropy(logits, targets.in(), loss.out(), {}, context); });
+  c.expect(loss, Values(kRows, 10.397208), 1e-5);
+  target().run(
+      [&](const Context& on) { cross_entropy(logits, targets.in(), loss.out(), {.gradient = logits}, on); },
+      false);
+  EXPECT_EQ((Values{memory.read(kRows * kColumns - 2), memory.read(kRows * kColumns - 1)}),
+            (Values{0x1p-15, -1}));
+}
+
 TEST_F(Limits, RunsPast32Bits) {
   if (on_cpu() || target().traits.emulated) GTEST_SKIP() << "too slow but on a GPU";
   constexpr int64_t kColumns = 1 << 16;

@@ -134,6 +134,7 @@ def grouped(d):
 
 
 BOTH = "data data"
+LIMITED = dict(slope=1.702, limit=0.75, up_offset=1)
 CASES = [
     Case("copy", lambda d: dict(x=d(7, 5).T), differentiable="x"),
     Case("copy/convert", lambda d: dict(x=d(33), dtype="bfloat16", alpha=0.5), "bfloat16"),
@@ -266,6 +267,59 @@ CASES = [
         written="residual",
     ),
     Case("swiglu", lambda d: dict(gate=d(3, 7), up=d(3, 7)), differentiable="gate up"),
+    Case(
+        "rms_norm/offset", lambda d: dict(x=d(3, 12), weight=d(12), weight_offset=1), differentiable="x weight"
+    ),
+    Case("rms_norm/unweighted", lambda d: dict(x=d(3, 12), weight=None), differentiable="x"),
+    Case(
+        "layer_norm",
+        lambda d: dict(x=d(2, 3, 12), weight=d(12), bias=d(12), eps=0.1),
+        differentiable="x weight bias",
+    ),
+    Case("layer_norm/unweighted", lambda d: dict(x=d(3, 12), bias=d.wide(12)), differentiable="x bias"),
+    Case(
+        "layer_norm/residual",
+        lambda d: dict(x=d(3, 12), residual=d(3, 12, dtype=d.compute)),
+        written="residual",
+    ),
+    Case(
+        "rms_norm_backward", lambda d: dict(dy=d(2, 3, 12), x=d(2, 3, 12), weight=d(12), weight_offset=1), BOTH
+    ),
+    Case("rms_norm_backward/unweighted", lambda d: dict(dy=d(3, 12), x=d(3, 12), weight=None)),
+    Case(
+        "layer_norm_backward",
+        lambda d: dict(dy=d(3, 12), x=d(3, 12), weight=d.wide(12)),
+        "data compute compute",
+    ),
+    Case("swiglu/limited", lambda d: dict(gate=d(3, 7), up=d(3, 7), **LIMITED), differentiable="gate up"),
+    Case("swiglu_backward", lambda d: dict(dy=d(3, 7), gate=d(3, 7), up=d(3, 7), **LIMITED), BOTH),
+    Case("geglu", lambda d: dict(gate=d(3, 7), up=d(3, 7)), differentiable="gate up"),
+    Case("geglu/tanh", lambda d: dict(gate=d(3, 7), up=d(3, 7), approximate="tanh"), differentiable="gate up"),
+    Case("geglu_backward", lambda d: dict(dy=d(3, 7), gate=d(3, 7), up=d(3, 7)), BOTH),
+    Case(
+        "cross_entropy",
+        lambda d: dict(logits=d(2, 3, 9), targets=ints([0, 8, -100], [4, 0, 1])),
+        "compute",
+        differentiable="logits",
+    ),
+    Case(
+        "cross_entropy/capped",
+        lambda d: dict(
+            logits=d(3, 9),
+            targets=ints(0, 2, 7, dtype=torch.int32),
+            ignore_index=2,
+            label_smoothing=0.1,
+            softcap=1.5,
+        ),
+        "compute",
+        differentiable="logits",
+    ),
+    Case(
+        "cross_entropy/gradient",
+        lambda d: dict(logits=d(3, 9), targets=ints(0, -100, 7), gradient=d(3, 9), alpha=d.wide(1)),
+        "compute",
+        written="gradient",
+    ),
     Case(
         "decode_attention",
         lambda d: dict(q=d(2, 4, 16), k_cache=d(2, 9, 2, 16), v_cache=d(2, 9, 2, 8), lengths=ints(9, 0)),

@@ -190,13 +190,60 @@ def scal(alpha, x):
     return x.mul_(alpha)
 
 
-def rms_norm(x, weight, eps=1e-6, residual=None):
+def rms_norm(x, weight, eps=1e-6, residual=None, weight_offset=0.0):
     x = x if residual is None else residual.add_(x)
-    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+    return (
+        x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * (1 if weight is None else weight + weight_offset)
+    )
 
 
-def swiglu(gate, up):
-    return gate * gate.sigmoid() * up
+def layer_norm(x, weight=None, bias=None, eps=1e-5, residual=None):
+    x = x if residual is None else residual.add_(x)
+    return rms_norm(x - x.mean(-1, keepdim=True), weight, eps) + (0 if bias is None else bias)
+
+
+def swiglu(gate, up, slope=1.0, limit=math.inf, up_offset=0.0):
+    gate = gate.clamp(max=limit)
+    return gate * (slope * gate).sigmoid() * (up.clamp(-limit, limit) + up_offset)
+
+
+def geglu(gate, up, approximate="none"):
+    return torch.nn.functional.gelu(gate, approximate=approximate) * up
+
+
+def pulled_back(function, dy, *arrays, **options):
+    leaves = [None if x is None else x.detach().requires_grad_() for x in arrays]
+    function(*leaves, **options).backward(dy)
+    return tuple(None if leaf is None else leaf.grad for leaf in leaves)
+
+
+def rms_norm_backward(dy, x, weight, **options):
+    return pulled_back(rms_norm, dy, x, weight, **options)
+
+
+def layer_norm_backward(dy, x, weight, **options):
+    return pulled_back(layer_norm, dy, x, weight, weight, **options)
+
+
+def swiglu_backward(dy, gate, up, **options):
+    return pulled_back(swiglu, dy, gate, up, **options)
+
+
+def geglu_backward(dy, gate, up, **options):
+    return pulled_back(geglu, dy, gate, up, **options)
+
+
+def cross_entropy(logits, targets, softcap=None, gradient=None, alpha=1.0, **options):
+    def losses(x):
+        rows = copy(x, softcap=softcap).reshape(-1, x.shape[-1])
+        return torch.nn.functional.cross_entropy(
+            rows, targets.flatten().long(), reduction="none", **options
+        ).view(targets.shape)
+
+    loss = losses(logits)
+    if gradient is not None:
+        gradient.copy_(alpha * pulled_back(losses, torch.ones_like(loss), logits)[0])
+    return loss
 
 
 def decode_attention(

@@ -10,12 +10,13 @@ import pytest
 import eaves
 
 ROOT = Path(__file__).parents[2]
-FAMILY_PAGES = ["move", "sum", "softmax", "rope", "rope_frequencies", "blas", "select", "decoder"]
+FAMILY_PAGES = ["move", "sum", "softmax", "rope", "rope_frequencies", "blas", "select", "decoder", "training"]
 PUBLIC = {
-    eaves: """RopeFrequencies add append_kv axpy column_sum concat copy decode_attention distributed dot gemv
-        log_softmax logsumexp matmul_softmax merge_attention nrm2 permute permute_matrix rms_norm rope
-        rope_append rope_at sample scal softmax softmax_apply softmax_backward softmax_finalize
-        softmax_finalize_grouped softmax_partials swiglu take top_k""",
+    eaves: """RopeFrequencies add append_kv axpy column_sum concat copy cross_entropy decode_attention
+        distributed dot geglu geglu_backward gemv layer_norm layer_norm_backward log_softmax logsumexp
+        matmul_softmax merge_attention nrm2 permute permute_matrix rms_norm rms_norm_backward rope rope_append
+        rope_at sample scal softmax softmax_apply softmax_backward softmax_finalize softmax_finalize_grouped
+        softmax_partials swiglu swiglu_backward take top_k""",
     eaves.RopeFrequencies: "amplitude from_config from_values rotary_dim sections table values",
     eaves.distributed: "column_sum dot logsumexp merge_attention nrm2 softmax",
 }

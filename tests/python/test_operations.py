@@ -33,7 +33,9 @@ def test_out_is_written_and_returned(case, place):
     original = case.make(Draw(torch.bfloat16))
     expected = case.function(**place.put(original))
     blank = each_array(expected, lambda array: torch.zeros_like(fetch(array)))
-    choices = [blank, (blank[0], None), (None, blank[1])] if isinstance(blank, tuple) else [blank]
+    choices = [blank]
+    if isinstance(blank, tuple):
+        choices += [(*blank[:i], None, *blank[i + 1 :]) for i in range(len(blank))]
     for out in place.put(choices):
         result = case.function(**place.put(original), out=out)
         assert all(map(same_bits, arrays_in(result), arrays_in(expected)))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from eaves._native import operations
+from eaves._torch import layer_gradients  # noqa: F401 (it registers them)
 from eaves._torch.autograd import recorded, wanted_gradients
 from eaves._torch.operators import FUNCTIONAL, SIGNATURES, WRITING
 

@@ -255,31 +255,6 @@ def nrm2(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return {"x": x / norm.where(norm != 0, 1) * g}
 
 
-@gradient("rms_norm", x="x weight", weight="x")
-def rms_norm(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    # In units of each row's peak no square leaves the range. The result does not depend on the unit.
-    x, floor = wide(a.x), a.eps**0.5
-    peak = torch.nn.functional.pad(x.detach().abs(), (0, 1), value=floor).amax(-1, keepdim=True)
-    x = x / peak
-    inverse = (x.square().mean(-1, keepdim=True) + (floor / peak).square()).rsqrt()
-    unit = x * inverse
-
-    def to_x() -> Tensor:
-        pull = wide(g) * wide(a.weight)
-        return (pull - unit * (pull * unit).mean(-1, keepdim=True)) / (peak / inverse)
-
-    return only(wanted, x=to_x, weight=lambda: ops.column_sum(wide(g) * unit))
-
-
-@gradient("swiglu", gate="gate up", up="gate")
-def swiglu(a: Arguments, wanted: set[str], g: Tensor) -> Found:
-    def to_gate() -> Tensor:
-        opening = wide(a.gate).sigmoid()
-        return wide(g) * wide(a.up) * opening * (1 + wide(a.gate) * (1 - opening))
-
-    return only(wanted, gate=to_gate, up=lambda: ops.swiglu(a.gate, g))
-
-
 def turned_back(rotate: Any, a: Arguments, g_q: Tensor, g_k: Tensor, *angles: Any, **options: Any) -> Found:
     options.update(layout=a.layout, interleaved=a.interleaved, backward=not a.backward)
     q, k = rotate(g_q, None if a.k is None else g_k, *angles, **options)

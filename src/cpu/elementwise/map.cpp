@@ -1,6 +1,7 @@
 // The arithmetic of the elementwise operations.
 
 #include "cpu/elementwise/engine.h"
+#include "cpu/elementwise/gate.h"
 #include "cpu/simd/tanh.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -41,14 +42,19 @@ struct Axpy : Arithmetic<2, 1, true> {
 };
 
 template <class C>
-struct Swiglu : Arithmetic<2> {
-  explicit Swiglu(const MapOptions& /*options*/) {}
-  void operator()(const Vec<C>* in, Vec<C>* out) const {
-    const Vec<C> gate = in[0];
-    const Vec<C> small = exp(hn::Neg(hn::Abs(gate)));
-    const Vec<C> numerator = hn::IfThenElse(hn::Lt(gate, splat<C>(0)), hn::Mul(gate, small), gate);
-    out[0] = hn::Mul(hn::Div(numerator, hn::Add(small, splat<C>(1))), in[1]);
-  }
+struct Gating : Arithmetic<2> {
+  Gate<C> gate;
+
+  explicit Gating(const MapOptions& options) : gate(options.gate) {}
+  void operator()(const Vec<C>* in, Vec<C>* out) const { out[0] = gate.forward(in[0], in[1]); }
+};
+
+template <class C>
+struct GatingBackward : Arithmetic<3, 2> {
+  Gate<C> gate;
+
+  explicit GatingBackward(const MapOptions& options) : gate(options.gate) {}
+  void operator()(const Vec<C>* in, Vec<C>* out) const { gate.backward(in[0], in[1], in[2], out[0], out[1]); }
 };
 
 /// A number becomes an input that is broadcast everywhere.
@@ -90,8 +96,11 @@ HWY_FLATTEN void run(const MapProblem& problem) {
       if ((wide ? value_of<double>(alpha) : value_of<float>(alpha)) == 0) return;
       return map(problem,
                  with_any_float(type, []<class T>(std::type_identity<T>) { return kKernel<Axpy, T>; }));
-    case MapOp::swiglu:
-      return map(problem, with_float(type, []<class T>(std::type_identity<T>) { return kKernel<Swiglu, T>; }));
+    case MapOp::gate:
+      return map(problem, with_float(type, []<class T>(std::type_identity<T>) { return kKernel<Gating, T>; }));
+    case MapOp::gate_backward:
+      return map(problem,
+                 with_float(type, []<class T>(std::type_identity<T>) { return kKernel<GatingBackward, T>; }));
   }
 }
 

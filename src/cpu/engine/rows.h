@@ -7,6 +7,7 @@
 //   write(work, statistics, measured)    a tile's output; if `measured`, the buffers are as measure left them.
 // Rows that fit one tile are read once, and longer ones twice. For rows of unit stride, the tiles and the order
 // of every sum follow from the row's length alone, which makes a kernel batch invariant.
+// column_sums.h adds sums over the rows.
 
 #include "cpu/engine/pairwise.h"
 #include "cpu/engine/tile.h"
@@ -15,28 +16,31 @@
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 
-/// Two values for each row of a tile.
+/// Values for each row of a tile. Most kernels have two; one that declares kStatistics numbers its own.
 template <class C>
 struct Statistics {
   C* peak;
   C* total;
+
+  C* operator[](int value) const { return peak + value * (total - peak); }
 };
 
 /// Statistics for several tiles, zeroed so that the lanes past the last row stay harmless.
 template <class C>
 class StatisticsBuffer {
  public:
-  StatisticsBuffer(int64_t count, int64_t rows)
-      : pitch_(round_up(rows, kLineBytes / kBytes<C>)), buffer_(2 * count * pitch_) {
-    fill<C>(buffer_.data(), 2 * count * pitch_, 0);
+  StatisticsBuffer(int64_t count, int64_t rows, int values = 2)
+      : pitch_(round_up(rows, kLineBytes / kBytes<C>)), step_(values * pitch_), buffer_(count * step_) {
+    fill<C>(buffer_.data(), count * step_, 0);
   }
 
   Statistics<C> operator[](int64_t i) const {
-    return {buffer_.data() + 2 * i * pitch_, buffer_.data() + (2 * i + 1) * pitch_};
+    return {buffer_.data() + i * step_, buffer_.data() + i * step_ + pitch_};
   }
 
  private:
   int64_t pitch_;
+  int64_t step_;
   Buffer<C> buffer_;
 };
 
@@ -49,6 +53,9 @@ struct TileWork {
   Extent step;
   TileBuffer<C> values;
   TileBuffer<C> others;
+  /// For arrays that all rows share. They have room only if the tiling was asked for them.
+  TileBuffer<C> weights;
+  TileBuffer<C> biases;
 
   [[nodiscard]] Upcoming next_tile(Input rows, Strides strides) const {
     return tile.upcoming(advance(rows, step.rows * strides.row + step.columns * strides.column), strides);
@@ -60,9 +67,9 @@ struct TileWork {
 template <class C, int Arrays>
 class RowTiling {
  public:
-  /// `columns` is at least 1.
-  RowTiling(const Axes<Arrays>& rows, int64_t columns, Strides strides)
-      : batches_(rows), run_(rows.inner_size()), columns_(columns) {
+  /// `columns` is at least 1. The kernel uses so many of TileWork's `buffers`.
+  RowTiling(const Axes<Arrays>& rows, int64_t columns, Strides strides, int buffers = 2)
+      : batches_(rows), run_(rows.inner_size()), columns_(columns), buffers_(buffers) {
     // A tile of 8 KiB stays in L1 with its neighbours. One of 128 KiB, in L2, still beats reading twice.
     constexpr int64_t kSmall = (8 << 10) / kBytes<C>;
     constexpr int64_t kLarge = (128 << 10) / kBytes<C>;
@@ -87,13 +94,20 @@ class RowTiling {
   [[nodiscard]] int64_t batches() const { return batches_.count(); }
   [[nodiscard]] int64_t tiles_per_batch() const { return divide_up(columns_, shape_.columns); }
   [[nodiscard]] int64_t rows() const { return shape_.rows; }
+  [[nodiscard]] int64_t columns() const { return shape_.columns; }
   /// The traffic that takes as long as a tile's arithmetic.
   [[nodiscard]] int64_t tile_cost() const { return 3 * kBytes<C> * shape_.rows * shape_.columns; }
 
   [[nodiscard]] TileWork<C, Arrays> make_work() const {
     const int64_t count = pitch_ * (across_ ? shape_.columns : shape_.rows);
     const Extent step = shape_.columns < columns_ ? Extent{0, shape_.columns} : Extent{shape_.rows, 0};
-    return {{shape_, 0, across_, pitch_}, {}, step, TileBuffer<C>(count), TileBuffer<C>(count)};
+    return {{shape_, 0, across_, pitch_},
+            {},
+            step,
+            TileBuffer<C>(count),
+            TileBuffer<C>(count),
+            TileBuffer<C>(buffers_ > 2 ? count : 0),
+            TileBuffer<C>(buffers_ > 3 ? count : 0)};
   }
 
   [[nodiscard]] Cursor<Arrays> cursor(int64_t batch) const { return {batches_, batch}; }
@@ -122,6 +136,7 @@ class RowTiling {
   Axes<Arrays> batches_;
   int64_t run_;
   int64_t columns_;
+  int buffers_;
   bool across_;
   Extent shape_{};
   int64_t pitch_;
@@ -149,8 +164,16 @@ class RowEngine {
     }
   }
 
- private:
+ protected:
   using Work = TileWork<C, Arrays>;
+
+  [[nodiscard]] StatisticsBuffer<C> make_statistics(int64_t count) const {
+    if constexpr (requires { Kernel::kStatistics; }) {
+      return {count, tiling_.rows(), Kernel::kStatistics};
+    } else {
+      return {count, tiling_.rows()};
+    }
+  }
 
   /// Slot 0 of the pairwise sum is `result`, and the others are in `slots`.
   HWY_NOINLINE void measure_tiles(Work& work, const Cursor<Arrays>& batch, int64_t tile, int64_t end,
@@ -167,7 +190,7 @@ class RowEngine {
 
   void take_batches(int64_t begin, int64_t end) const {
     Work work = tiling_.make_work();
-    const StatisticsBuffer<C> statistics(pairwise_slots(tiles_), tiling_.rows());
+    const StatisticsBuffer<C> statistics = make_statistics(pairwise_slots(tiles_));
     for (Cursor<Arrays> batch = tiling_.cursor(begin); begin < end; ++begin, batch.step()) {
       measure_tiles(work, batch, 0, tiles_, statistics[0], statistics);
       kernel_.conclude(work, statistics[0]);
@@ -178,12 +201,12 @@ class RowEngine {
     }
   }
 
-  void share_each_batch() const {
-    const StatisticsBuffer<C> statistics(tiling_.batches() * segments_, tiling_.rows());
+  /// Takes statistics for every segment, and leaves each batch's conclusion in its first.
+  void measure_all(const StatisticsBuffer<C>& statistics) const {
     parallel_for(tiling_.batches() * segments_, segment_ * tiling_.tile_cost(),
                  [&](int64_t begin, int64_t end) {
                    Work work = tiling_.make_work();
-                   const StatisticsBuffer<C> slots(pairwise_slots(segment_), tiling_.rows());
+                   const StatisticsBuffer<C> slots = make_statistics(pairwise_slots(segment_));
                    for (int64_t i = begin; i < end; ++i) {
                      const int64_t tile = i % segments_ * segment_;
                      measure_tiles(work, tiling_.cursor(i / segments_), tile, std::min(tiles_, tile + segment_),
@@ -199,6 +222,11 @@ class RowEngine {
       });
       kernel_.conclude(work, statistics[first]);
     }
+  }
+
+  void share_each_batch() const {
+    const StatisticsBuffer<C> statistics = make_statistics(tiling_.batches() * segments_);
+    measure_all(statistics);
     if (!writes_) return;
     tiling_.for_each_tile(
         [&](Work& own, int64_t batch) { kernel_.write(own, statistics[batch * segments_], false); });

@@ -142,7 +142,57 @@ struct Tile {
     }
   }
 
+  /// Several sums over each row in one pass: terms(spot, sums) adds to a vector of each.
+  template <int Count, class Terms>
+  HWY_NOINLINE HWY_FLATTEN void sum_together(C* const (&per_row)[Count], const Terms terms) const {
+    for (C* sums : per_row) fill<C>(sums, extent.rows, 0);
+    if (across) {
+      return visit<true>([&](Spot<C, true> spot) {
+        Vec<C> sums[Count];
+        each_of<Count>([&](int k) { sums[k] = spot.of_row(per_row[k]); });
+        terms(spot, sums);
+        each_of<Count>([&](int k) { store(sums[k], per_row[k] + spot.index); });
+      });
+    }
+    const int64_t rows = extent.rows;
+    const int64_t columns = extent.columns;
+    const int64_t step = pitch;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns;) {
+        const int64_t end = std::min(columns, i + kRowChain / 2 * kLanes<C>);
+        const auto at = [&](int64_t column) { return Spot<C, false>{row, column, row * step + column}; };
+        // Two sets of sums take vectors in turn, to hide the latency of an addition.
+        Vec<C> sums[Count];
+        Vec<C> others[Count];
+        each_of<Count>([&](int k) { sums[k] = others[k] = splat<C>(0); });
+        for (; i + 2 * kLanes<C> <= end; i += 2 * kLanes<C>) {
+          terms(at(i), sums);
+          terms(at(i + kLanes<C>), others);
+        }
+        each_of<Count>([&](int k) { sums[k] = hn::Add(sums[k], others[k]); });
+        for (; i < end; i += kLanes<C>) {
+          const auto real = hn::FirstN(Tag<C>(), static_cast<std::size_t>(end - i));
+          each_of<Count>([&](int k) { others[k] = sums[k]; });
+          terms(at(i), others);
+          each_of<Count>([&](int k) { sums[k] = hn::IfThenElse(real, others[k], sums[k]); });
+        }
+        each_of<Count>([&](int k) { per_row[k][row] += Sum::of_lanes(sums[k]); });
+      }
+    }
+  }
+
+  /// Where an element lies in the tile's buffers.
+  [[nodiscard]] int64_t offset_of(int64_t row, int64_t column) const {
+    return across ? column * pitch + row : row * pitch + column;
+  }
+
  private:
+  template <int Count, class Body>
+  static HWY_INLINE void each_of(const Body& body) {
+    HWY_UNROLL(4)
+    for (int k = 0; k < Count; ++k) body(k);
+  }
+
   template <bool Across, class Body>
   HWY_INLINE void visit(const Body& body) const {
     const auto [count, length] = lines();

@@ -71,6 +71,14 @@ HWY_API V polynomial(V x, const std::array<C, Terms>& coefficients) {
   return sum;
 }
 
+/// exp(x) / 2^n, where n is the integer nearest to x / ln 2.
+template <class V>
+HWY_API V exp_mantissa(V x, V n) {
+  using Traits = ExpTraits<hn::TFromV<V>>;
+  const V r = hn::NegMulAdd(n, splat(Traits::kLn2Low), hn::NegMulAdd(n, splat(Traits::kLn2High), x));
+  return polynomial(r, Traits::kSeries);
+}
+
 }  // namespace detail
 
 /// Right for NaN, both infinities and subnormal results, which Highway's Exp is not.
@@ -86,8 +94,7 @@ HWY_API V exp(V x) {
   x = hn::IfThenElse(hn::Gt(x, splat(Traits::kMost)), splat(Traits::kMost), x);
 #endif
   const V n = hn::Sub(hn::MulAdd(x, splat(std::numbers::log2e_v<C>), rounder), rounder);
-  const V r = hn::NegMulAdd(n, splat(Traits::kLn2Low), hn::NegMulAdd(n, splat(Traits::kLn2High), x));
-  const V series = detail::polynomial(r, Traits::kSeries);
+  const V series = detail::exp_mantissa(x, n);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   if constexpr (std::is_same_v<C, double>)
     return V{_mm512_maskz_scalef_pd(hn::Not(vanishes).raw, series.raw, n.raw)};
@@ -114,6 +121,20 @@ HWY_API Vec<float> exp(Vec<float> x) {
   return Vec<float>{_mm512_maskz_scalef_ps(counts, detail::polynomial(fraction, kSeries).raw, power.raw)};
 }
 #endif
+
+/// The same bits for x <= 0 or NaN. With no overflow to allow for, one fixed lift keeps 2^n normal.
+template <class V>
+HWY_API V exp_of_nonpositive(V x) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return exp(x);
+#else
+  using C = hn::TFromV<V>;
+  const V rounder = splat(detail::kRounder<C> + 64);
+  const V lifted = hn::MulAdd(x, splat(std::numbers::log2e_v<C>), rounder);
+  const V scaled = hn::Mul(detail::exp_mantissa(x, hn::Sub(lifted, rounder)), detail::power_of_two<C>(lifted));
+  return hn::Mul(hn::IfThenZeroElse(hn::Lt(x, splat(detail::ExpTraits<C>::kLeast)), scaled), splat<C>(0x1p-64));
+#endif
+}
 
 template <class V>
 HWY_API V max_or_nan(V a, V b) {

@@ -1,8 +1,6 @@
 // The arithmetic of the elementwise operations. This folder is compiled without contraction into FMA.
 
-#include <numbers>
-
-#include "cuda/device/math.cuh"
+#include "cuda/elementwise/gate.cuh"
 #include "cuda/engine/map/map.cuh"
 
 namespace eaves::cuda {
@@ -53,17 +51,29 @@ struct Axpy : Arithmetic<C, 2> {
   EAVES_DEVICE Values<C, 1> operator()(const Values<C, 2>& in) const { return {std::fma(alpha, in[0], in[1])}; }
 };
 
-/// Like fast_exp, but a subnormal result is kept.
-EAVES_DEVICE float gradual_exp(float x) { return exp2f(x * std::numbers::log2e_v<float>); }
-EAVES_DEVICE double gradual_exp(double x) { return exp(x); }
+template <class C, int Inputs, int Outputs>
+struct GateArithmetic : Arithmetic<C, Inputs, Outputs> {
+  Gate<C> gate;
+
+  explicit GateArithmetic(const GateOptions& options) : gate(options) {}
+  EAVES_DEVICE void choose(auto body) const { gate.choose(body); }
+};
 
 template <class C>
-struct Swiglu : Arithmetic<C, 2> {
-  EAVES_DEVICE Values<C, 1> operator()(const Values<C, 2>& in) const {
-    const auto [gate, up] = in;
-    // exp(-gate) would overflow while the result is still in range.
-    const C small = gradual_exp(-std::abs(gate));
-    return {(gate < 0 ? gate * small : gate) * fast_inverse(1 + small) * up};
+struct Gating : GateArithmetic<C, 2, 1> {
+  using GateArithmetic<C, 2, 1>::GateArithmetic;
+
+  EAVES_DEVICE Values<C, 1> operator()(const Values<C, 2>& in, auto form) const {
+    return {this->gate.forward(in[0], in[1], form)};
+  }
+};
+
+template <class C>
+struct GatingBackward : GateArithmetic<C, 3, 2> {
+  using GateArithmetic<C, 3, 2>::GateArithmetic;
+
+  EAVES_DEVICE Values<C, 2> operator()(const Values<C, 3>& in, auto form) const {
+    return this->gate.backward(in[0], in[1], in[2], form);
   }
 };
 
@@ -97,9 +107,14 @@ void run(const MapProblem& problem, const Queue& queue) {
       return with_any_float(type, [&]<class T>(std::type_identity<T>) {
         map<T>(Axpy<Compute<T>>{{}, problem.options.alpha}, problem, queue);
       });
-    case MapOp::swiglu:
-      return with_float(type,
-                        [&]<class T>(std::type_identity<T>) { map<T>(Swiglu<Compute<T>>{}, problem, queue); });
+    case MapOp::gate:
+      return with_float(type, [&]<class T>(std::type_identity<T>) {
+        map<T>(Gating<Compute<T>>(problem.options.gate), problem, queue);
+      });
+    case MapOp::gate_backward:
+      return with_float(type, [&]<class T>(std::type_identity<T>) {
+        map<T>(GatingBackward<Compute<T>>(problem.options.gate), problem, queue);
+      });
   }
 }
 

@@ -28,6 +28,8 @@ struct Arithmetic {
   static EAVES_DEVICE C absent(int /*input*/) { return {}; }
   /// An optional last step on a pack of the first output, which tests its option once for all of them.
   static EAVES_DEVICE void finish(auto& /*results*/) {}
+  /// Calls body(tags...), whose tags operator() gets after the operands: a choice made once for a pack.
+  static EAVES_DEVICE void choose(auto body) { body(); }
 };
 
 /// Moves elements of a Raw type, and so needs no arithmetic.
@@ -98,15 +100,17 @@ EAVES_DEVICE Values<C, N> widen_number(const Pack<T, N>& pack) {
 template <class Op, std::size_t N>
 EAVES_DEVICE auto evaluate(const Op& op, const std::array<typename Op::C, N> (&in)[Op::kInputs]) {
   std::array<std::array<typename Op::C, N>, Op::kOutputs> out;
+  op.choose([&](auto... tags) {
 #pragma unroll
-  for (std::size_t lane = 0; lane < N; ++lane) {
-    typename Op::Operands operands;
+    for (std::size_t lane = 0; lane < N; ++lane) {
+      typename Op::Operands operands;
 #pragma unroll
-    for (int i = 0; i < Op::kInputs; ++i) operands[i] = in[i][lane];
-    const typename Op::Results results = op(operands);
+      for (int i = 0; i < Op::kInputs; ++i) operands[i] = in[i][lane];
+      const typename Op::Results results = op(operands, tags...);
 #pragma unroll
-    for (int i = 0; i < Op::kOutputs; ++i) out[i][lane] = results[i];
-  }
+      for (int i = 0; i < Op::kOutputs; ++i) out[i][lane] = results[i];
+    }
+  });
   op.finish(out[0]);
   return out;
 }

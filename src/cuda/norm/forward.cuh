@@ -1,0 +1,43 @@
+#pragma once
+
+// What rms_norm and layer_norm share: their arrays, and the sum into the residual.
+
+#include "cuda/engine/rows/rows.cuh"
+#include "problem/norm.h"
+
+namespace eaves::cuda {
+
+enum NormArray : std::uint8_t { kX, kResidual, kWeight, kOut, kBias };
+
+template <class C>
+struct NormOp : RowOp<C> {
+  static constexpr unsigned kRead = 1 << kX | 1 << kResidual | 1 << kWeight;
+  static constexpr unsigned kWritten = 1 << kResidual | 1 << kOut;
+
+  template <class Chunk>
+  static EAVES_DEVICE Chunk::Values read(const Chunk& chunk) {
+    auto values = chunk.read(kX);
+    if (chunk.has(kResidual)) {
+      chunk.visit(kResidual, [&](int k, C residual) { values[k] += residual; });
+      chunk.round_for(kResidual, values);
+    }
+    return values;
+  }
+};
+
+inline RowJob norm_job(const NormProblem& problem) {
+  RowJob job;
+  job.columns = problem.columns;
+  job.operands[kX] = {problem.x.data, problem.x.type, problem.column_stride[NormProblem::kX]};
+  job.operands[kResidual] = {problem.residual.data, problem.residual.type,
+                             problem.column_stride[NormProblem::kResidual]};
+  job.operands[kWeight] = {problem.weight.data, problem.weight.type, problem.weight_stride};
+  job.operands[kOut] = {problem.out, problem.x.type, problem.column_stride[NormProblem::kOut]};
+  job.operands[kBias] = {problem.bias.data, problem.bias.type, problem.bias_stride};
+  job.set_rows(problem.rows, {kOut, kX, kResidual});
+  return job;
+}
+
+void run_layer_norm(const NormProblem& problem, const Queue& queue);
+
+}  // namespace eaves::cuda
