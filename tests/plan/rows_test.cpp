@@ -99,6 +99,24 @@ TEST(RowPlan, AlignedRowsWaitInRegistersAndOthersInSharedMemory) {
   EXPECT_FALSE(plan_of({.rows = 8192, .columns = 4096, .transposed = true}).held);
 }
 
+TEST(RowPlan, BlocksThatKeepSumsFitTheDeviceAndNeverOutnumberIt) {
+  RowTraits traits = kTraits;
+  traits.run_bytes = 64;
+  traits.summed = 0b1100;
+  for (const DeviceInfo& device : {kH100, kA100}) {
+    for (const int64_t columns : {128, 768, 2880, 4095, 4096, 16384, 28672, 32768}) {
+      RowJob job = job_of({16384, columns});
+      job.operands[2] = job.operands[3] = job.operands[1];
+      const RowPlan plan = plan_rows(job, traits, device);
+      EXPECT_LE(plan.grid.shared_bytes, device.max_shared_bytes) << plan;
+      EXPECT_LE(plan.grid.blocks * plan.grid.threads, 2 * device.multiprocessors * most_row_threads(4)) << plan;
+      if (columns <= 16384) {
+        EXPECT_EQ(plan.held, columns > 512 && columns % kQuad == 0) << plan;
+      }
+    }
+  }
+}
+
 TEST(RowPlan, OnlyBlocksThatHaveSuccessorsPrefetch) {
   EXPECT_EQ(plan_of({8192, 4096}).prefetched, 1U);
   EXPECT_EQ(plan_of({8, 4096}).prefetched, 0U);

@@ -202,13 +202,12 @@ EAVES_DEVICE void clear_sums(const RowLaunch& launch) {
 
 /// Writes the block's part of one row of partial sums.
 template <class C, unsigned Summed>
-EAVES_DEVICE void store_sums(const RowLaunch& launch) {
-  const Tile::Place tile = Tile::of_block().place;
+EAVES_DEVICE void store_sums(const RowLaunch& launch, int64_t first_column, int columns) {
   const auto [row, slice] = launch.slice_count.divide(static_cast<int>(block_index()));
   each_sum<C, Summed>(launch, [&](int array, const C* sums, int pitch) {
-    C* partials = reinterpret_cast<C*>(launch.data[array]) + row * launch.columns + tile.first_column;
+    C* partials = reinterpret_cast<C*>(launch.data[array]) + row * launch.columns + first_column;
 #pragma unroll 1
-    for (int column = thread_index(); column < tile.columns; column += block_threads()) {
+    for (int column = thread_index(); column < columns; column += block_threads()) {
       C sum = sums[column];
 #pragma unroll 1
       for (int r = 1; r < launch.sum_rows; ++r) sum += sums[r * pitch + column];

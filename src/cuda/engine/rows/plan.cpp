@@ -26,6 +26,8 @@ constexpr int kSpreadSegments = 16;
 /// than multiprocessors, and otherwise.
 constexpr int kSparseHeldThreads = 256;
 constexpr int kHeldThreads = 512;
+/// Larger blocks leave fewer partial sums to join, but their rows wait for each other. Not measured.
+constexpr int kSummingThreads = 256;
 /// A larger cluster waits too long for room where the device is full.
 constexpr int kBusyHeldCluster = 8;
 /// The bytes that other blocks read before a prefetched tile is used. Twice as many were level, and four
@@ -102,20 +104,28 @@ class Planner {
     if (plan_.blocks_ahead == 0 || plan_.blocks_ahead >= plan_.tasks) plan_.prefetched = 0;
   }
 
+  [[nodiscard]] int most_held_segments() const {
+    const int warps = device_.max_threads / kWarp;
+    if (traits_.summed == 0)
+      return traits_.reductions == 0 ? kLongestHeldRow / plan_.tree.segment() : device_.max_cluster * warps;
+    // A block that keeps sums goes from row to row on its own. A line for each segment holds padding and
+    // states.
+    const int bytes = plan_.tree.segment() * traits_.compute_width + kLineBytes;
+    return std::min(warps, device_.max_shared_bytes / (std::popcount(traits_.summed) * bytes));
+  }
+
   [[nodiscard]] bool can_hold() {
     const RowTree& tree = plan_.tree;
     const DType type = job_.operands[0].type;
     shape(1, tree.segments, true);
     const auto is_plain = [&](const Staging& of) {
-      return of.mover == Mover::absent ||
+      return of.mover == Mover::absent || of.mover == Mover::sums ||
              (of.mover == Mover::spans && of.aligned_quads &&
               (of.type == type || of.type == DType::f32 || of.type == DType::boolean));
     };
-    const int64_t most_segments = traits_.reductions == 0 ? kLongestHeldRow / tree.segment()
-                                                          : device_.max_cluster * (device_.max_threads / kWarp);
-    return traits_.compute_width == sizeof(float) && traits_.summed == 0 && job_.operands[0].data != nullptr &&
+    return traits_.compute_width == sizeof(float) && job_.operands[0].data != nullptr &&
            std::ranges::all_of(plan_.operands, is_plain) && tree.run <= kHeldColumns && tree.lanes == kWarp &&
-           tree.segments <= most_segments;
+           tree.segments <= most_held_segments();
   }
 
   void hold() {
@@ -128,11 +138,13 @@ class Planner {
       if (rows_ * slices < 4 * device_.multiprocessors) return threads > scaled(kHeldThreads);
       return threads > scaled(kHeldThreads) && slices < kBusyHeldCluster;
     };
-    while (traits_.reductions > 0 && slices < device_.max_cluster && wants_more_blocks()) slices *= 2;
+    while (traits_.reductions > 0 && traits_.summed == 0 && slices < device_.max_cluster && wants_more_blocks())
+      slices *= 2;
     plan_.held = true;
     plan_.row_teams = static_cast<int>(ceil_div(segments, slices));
     const int row_threads = plan_.row_teams * plan_.tree.lanes;
-    plan_.rows_at_once = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
+    const int threads = keeps_sums() ? scaled(kSummingThreads) : kBlockThreads;
+    plan_.rows_at_once = slices > 1 ? 1 : std::max(1, threads / row_threads);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);
   }

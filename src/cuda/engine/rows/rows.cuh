@@ -79,7 +79,7 @@ void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
                          Op::kSummed,   Op::kShortRows};
   const RowPlan plan = plan_rows(job, traits, queue.info());
   RowArgs<Op> args{op, 0, nullptr, nullptr, RowLaunch(job, plan)};
-  if constexpr (Op::kSummed == 0) {
+  const auto launch_all = [&] {
     if constexpr (std::is_same_v<C, float>) {
       if (plan.held) {
         return with_type<f16, bf16, float>(job.operands[0].type, [&]<class T>(std::type_identity<T>) {
@@ -88,9 +88,12 @@ void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
       }
     }
     launch_rows(args, job.rows.count(), queue);
+  };
+  if constexpr (Op::kSummed == 0) {
+    launch_all();
   } else {
     const PartialSums sums(job, plan, dtype_of<C>, args.launch.data, queue);
-    launch_rows(args, job.rows.count(), queue);
+    launch_all();
     sums.join();
   }
 }

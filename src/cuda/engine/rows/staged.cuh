@@ -260,7 +260,8 @@ __global__ void __launch_bounds__(most_row_threads(kWidth<typename Op::C>))
       run_task(args, static_cast<int>(task), task == block_index());
       __syncthreads();
     }
-    store_sums<typename Op::C, Op::kSummed>(args.launch);
+    const Tile::Place tile = Tile::of_block().place;
+    store_sums<typename Op::C, Op::kSummed>(args.launch, tile.first_column, tile.columns);
   }
 }
 

@@ -115,8 +115,8 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
   bool skewed = false;
   for (int array = 0; array < kMaxRowOperands; ++array) skewed = skewed || runs_along_rows(job, array);
   const int64_t columns = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
-  int64_t bytes =
-      kTileHeaderBytes + (job.ragged ? round_up<int64_t>(plan.tile_rows * sizeof(int), kLineBytes) : 0);
+  const int64_t lengths_bytes = job.ragged ? round_up<int64_t>(plan.tile_rows * sizeof(int), kLineBytes) : 0;
+  int64_t bytes = plan.held ? 0 : kTileHeaderBytes + lengths_bytes;
   plan.sum_rows = plan.rows_at_once == 0 ? plan.tile_rows : std::min(plan.tile_rows, plan.rows_at_once);
   bool first_is_free = (traits.written & 1) == 0;
   for (int array = 0; array < kMaxRowOperands; ++array) {
@@ -129,6 +129,7 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
       bytes += round_up<int64_t>(int64_t{plan.sum_rows} * staging.pitch, kLineBytes);
       continue;
     }
+    if (plan.held) continue;
     if (first_is_free && (traits.read >> array & 1) == 0 && can_replace_first(job, array, plan)) {
       first_is_free = false;
       staging.offset = plan.operands[0].offset;
@@ -140,7 +141,6 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
     bytes += round_up<int64_t>(last_row + round_up<int64_t>(columns, kQuad) * staging.width + kPackBytes,
                                kLineBytes);
   }
-  if (plan.held) bytes = 0;
   plan.states_offset = static_cast<int>(bytes);
   if (plan.driver != RowDriver::block && plan.driver != RowDriver::cluster) return bytes;
   return bytes + traits.reductions * plan.tile_rows * plan.tree.segments * traits.state_bytes;
