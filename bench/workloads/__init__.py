@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 
 from workload import Workload, bf16, e4m3, f16, f32, f64, u8
-from workloads import attention, blas, gate, loss, move, norm, rope, select, softmax, sums
+from workloads import attention, blas, gate, linear, loss, move, norm, rope, select, softmax, sums
 
 
 def listed(shrink: int) -> Iterator[Workload]:
@@ -92,6 +92,18 @@ def listed(shrink: int) -> Iterator[Workload]:
         yield select.sample((count, 128256), 50, 0.9)
         yield select.sample((count, 151936), 0, 0.95)
     yield select.take((rows(128256), 4096), rows(32768))
+
+    up, down = (rows(28672), 4096), (rows(4096), 14336)
+    for count in (1, 16, 64):
+        yield linear.linear(bf16, count, up)
+        for code in linear.FORMATS:
+            yield linear.small_linear(code, count, up)
+    yield linear.linear(bf16, 16, down)
+    yield linear.small_linear("uint4", 1, down)
+    yield linear.linear(f32, 8, (rows(16384), 8192))
+    for tokens in (1, 32):
+        yield linear.expert_linear(tokens, (128, rows(1536), 2048), 8)
+    yield linear.quantize((rows(16384), 7168), 128)
 
     yield norm.rms_norm((rows(32768), 4096))
     for shape in [(rows(32768), 4096), (rows(131072), 768)]:

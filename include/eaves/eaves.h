@@ -5,6 +5,7 @@
 #include "eaves/device.h"
 #include "eaves/dtype.h"
 #include "eaves/error.h"
+#include "eaves/linear.h"
 #include "eaves/move.h"
 #include "eaves/rope.h"
 #include "eaves/rope_frequencies.h"

@@ -10,6 +10,7 @@ from eaves import _native, distributed
 from eaves._blas import axpy, dot, gemv, nrm2, scal
 from eaves._decoder import decode_attention, rms_norm, swiglu
 from eaves._frequencies import RopeFrequencies
+from eaves._linear import Quantized, dequantize, expert_linear, linear, quantize
 from eaves._move import concat, copy, permute, permute_matrix, take
 from eaves._rope import append_kv, rope, rope_append, rope_at
 from eaves._select import sample, top_k
@@ -39,6 +40,7 @@ from eaves._training import (
 __version__: str = _native.version
 
 __all__ = [
+    "Quantized",
     "RopeFrequencies",
     "add",
     "append_kv",
@@ -48,13 +50,16 @@ __all__ = [
     "copy",
     "cross_entropy",
     "decode_attention",
+    "dequantize",
     "distributed",
     "dot",
+    "expert_linear",
     "geglu",
     "geglu_backward",
     "gemv",
     "layer_norm",
     "layer_norm_backward",
+    "linear",
     "log_softmax",
     "logsumexp",
     "matmul_softmax",
@@ -62,6 +67,7 @@ __all__ = [
     "nrm2",
     "permute",
     "permute_matrix",
+    "quantize",
     "rms_norm",
     "rms_norm_backward",
     "rope",

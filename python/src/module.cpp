@@ -67,6 +67,7 @@ NB_MODULE(_native, module) {
   bind_softmax(module);
   bind_rope(module);
   bind_blas(module);
+  bind_linear(module);
   bind_decoder(module);
   bind_layers(module);
 }

@@ -15,6 +15,7 @@ void bind_select(nb::module_& module);
 void bind_softmax(nb::module_& module);
 void bind_rope(nb::module_& module);
 void bind_blas(nb::module_& module);
+void bind_linear(nb::module_& module);
 void bind_decoder(nb::module_& module);
 void bind_layers(nb::module_& module);
 

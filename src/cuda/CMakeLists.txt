@@ -18,5 +18,5 @@ string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 set_source_files_properties(runtime/runtime.cu PROPERTIES COMPILE_DEFINITIONS "EAVES_ARCHITECTURES=\"${architectures}\"")
 
 # A row must have the same bits whichever kernel computes it, so here only an explicit fma is fused.
-file(GLOB unfused CONFIGURE_DEPENDS loss/*.cu norm/*.cu softmax/*.cu)
+file(GLOB unfused CONFIGURE_DEPENDS linear/*.cu loss/*.cu norm/*.cu softmax/*.cu)
 set_source_files_properties(${unfused} PROPERTIES COMPILE_OPTIONS --fmad=false)

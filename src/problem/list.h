@@ -10,6 +10,9 @@
   apply(SampleProblem) \
   apply(MapProblem) \
   apply(MatvecProblem) \
+  apply(LinearProblem) \
+  apply(QuantizeProblem) \
+  apply(DequantizeProblem) \
   apply(DotProblem) \
   apply(Nrm2Problem) \
   apply(SoftmaxProblem) \

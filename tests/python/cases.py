@@ -60,7 +60,7 @@ class Case:
 
     @property
     def function(self):
-        return table if self.operation == "table" else getattr(eaves, self.operation)
+        return table if self.operation == "table" else SPREAD.get(self.name, getattr(eaves, self.operation))
 
     @property
     def takes_out(self):
@@ -133,6 +133,21 @@ def grouped(d):
     return dict(peak=d.wide(12), total=d.positive(12), sizes=ints([2, 10], [3, 4]), **offsets, tile=4)
 
 
+def small(*shape):
+    """A scale for each code, so that both arrays have the same sizes."""
+    return dict(codes=torch.randint(100, shape, dtype=torch.int8), scales=torch.rand(shape))
+
+
+def small_linear(x, codes, scales, dtype=None, out=None):
+    return eaves.linear(x, eaves.Quantized(codes, scales, "int8", (1, 1)), dtype=dtype, out=out)
+
+
+def dequantize(codes, scales, dtype, out=None):
+    return eaves.dequantize(eaves.Quantized(codes, scales, "int8", (1, 1)), dtype, out=out)
+
+
+# By case: the functions that take the arrays of a Quantized one by one.
+SPREAD = {"linear/small": small_linear, "dequantize": dequantize}
 BOTH = "data data"
 LIMITED = dict(slope=1.702, limit=0.75, up_offset=1)
 CASES = [
@@ -256,6 +271,21 @@ CASES = [
         differentiable="a x alpha row_scale",
     ),
     Case("gemv/fp8", lambda d: dict(a=d(5, 32, dtype=E4M3), x=d(32, dtype=E4M3)), "float32"),
+    Case("linear", lambda d: dict(x=d(2, 3, 8), weight=d(5, 8), bias=d(5)), differentiable="x weight bias"),
+    Case(
+        "linear/small",
+        lambda d: dict(x=d(3, 8, dtype=torch.bfloat16), **small(5, 8), dtype="float32"),
+        "float32",
+    ),
+    Case("expert_linear", lambda d: dict(x=d(2, 8), weight=d(4, 5, 8), experts=ints([3, 0, 3], [-1, 1, 2]))),
+    Case(
+        "expert_linear/mixed",
+        lambda d: dict(
+            x=d(2, 3, 8), weight=d(4, 5, 8), experts=ints([3, 0, 3], [-1, 1, 2]), bias=d(4, 5), mix=d.wide(2, 3)
+        ),
+    ),
+    Case("quantize", lambda d: dict(x=d(2, 3, 8), code="int8", block=(1, 4)), "int8 float32"),
+    Case("dequantize", lambda d: dict(**small(2, 5, 8), dtype="float16"), "float16"),
     Case("dot", lambda d: dict(x=d(19).abs(), y=d(19).abs()), "compute", differentiable="x y"),
     Case("nrm2", lambda d: dict(x=d(19)), "compute", differentiable="x"),
     Case("axpy", lambda d: dict(alpha=d.wide(), x=d(19), y=d(19)), written="y"),

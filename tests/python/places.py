@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from eaves import _native
+from eaves import Quantized, _native
 
 HAS_GPU = bool(_native.system_info()["gpus"]) and torch.cuda.is_available()
 HAS_CUPY = importlib.util.find_spec("cupy") is not None
@@ -20,11 +20,13 @@ def type_name(array):
 
 
 def each_array(value, change):
-    """Applies `change` to the arrays in nested dicts, lists and tuples."""
+    """Applies `change` to the arrays in nested dicts, lists, tuples and Quantized weights."""
     if isinstance(value, dict):
         return {name: each_array(item, change) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(each_array(item, change) for item in value)
+    if isinstance(value, Quantized):
+        return Quantized(**each_array(vars(value), change))
     return change(value) if hasattr(value, "shape") else value
 
 

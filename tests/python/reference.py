@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from eaves import Quantized
+
 
 def copy(x, dtype=None, alpha=None, bias=None, softcap=None):
     y = x if alpha is None else alpha * x
@@ -172,6 +174,26 @@ def rope_append(q, k, v, frequencies, positions, k_cache, v_cache, slots, interl
 
 def gemv(a, x, alpha=1.0, row_scale=1.0, dtype=None):
     return alpha * row_scale * (a @ x)
+
+
+def dequantize(codes, scales, dtype=None):
+    return codes * scales
+
+
+def quantize(x, code, block):
+    blocks = x.unflatten(-1, (-1, block[1]))
+    scales = (blocks.abs().amax(-1) / 127).float().double()
+    return Quantized((blocks / scales[..., None]).round().flatten(-2), scales, code, block)
+
+
+def linear(x, weight=None, bias=0, dtype=None, **small):
+    return x @ (dequantize(**small) if small else weight).T + bias
+
+
+def expert_linear(x, weight, experts, bias=None, mix=None):
+    rows = (weight[experts] @ x.reshape(len(x), -1, x.shape[-1], 1))[..., 0]
+    rows = (rows if bias is None else rows + bias[experts]) * (experts >= 0)[..., None]
+    return rows if mix is None else (rows * mix[..., None]).sum(1)
 
 
 def dot(x, y):

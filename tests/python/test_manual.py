@@ -10,14 +10,27 @@ import pytest
 import eaves
 
 ROOT = Path(__file__).parents[2]
-FAMILY_PAGES = ["move", "sum", "softmax", "rope", "rope_frequencies", "blas", "select", "decoder", "training"]
+FAMILY_PAGES = [
+    "move",
+    "sum",
+    "softmax",
+    "rope",
+    "rope_frequencies",
+    "blas",
+    "linear",
+    "select",
+    "decoder",
+    "training",
+]
 PUBLIC = {
-    eaves: """RopeFrequencies add append_kv axpy column_sum concat copy cross_entropy decode_attention
-        distributed dot geglu geglu_backward gemv layer_norm layer_norm_backward log_softmax logsumexp
-        matmul_softmax merge_attention nrm2 permute permute_matrix rms_norm rms_norm_backward rope rope_append
-        rope_at sample scal softmax softmax_apply softmax_backward softmax_finalize softmax_finalize_grouped
-        softmax_partials swiglu swiglu_backward take top_k""",
+    eaves: """Quantized RopeFrequencies add append_kv axpy column_sum concat copy cross_entropy
+        decode_attention dequantize distributed dot expert_linear geglu geglu_backward gemv layer_norm
+        layer_norm_backward linear log_softmax logsumexp matmul_softmax merge_attention nrm2 permute
+        permute_matrix quantize rms_norm rms_norm_backward rope rope_append rope_at sample scal softmax
+        softmax_apply softmax_backward softmax_finalize softmax_finalize_grouped softmax_partials swiglu
+        swiglu_backward take top_k""",
     eaves.RopeFrequencies: "amplitude from_config from_values rotary_dim sections table values",
+    eaves.Quantized: "from_checkpoint shape",
     eaves.distributed: "column_sum dot logsumexp merge_attention nrm2 softmax",
 }
 
@@ -43,7 +56,7 @@ def spelled(function):
 
 
 def test_the_public_names():
-    for owner in (eaves, eaves.RopeFrequencies):
+    for owner in (eaves, eaves.Quantized, eaves.RopeFrequencies):
         assert [name for name in dir(owner) if not name.startswith("_")] == PUBLIC[owner].split()
     for module in (eaves, eaves.distributed):
         assert module.__all__ == PUBLIC[module].split()

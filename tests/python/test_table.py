@@ -32,7 +32,7 @@ def test_a_function_passes_on_its_arguments_in_order(name, monkeypatch):
     assert [parameter.name for parameter in operation.parameters] + ["out"] * operation.takes_out == parameters
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.operation in OPERATIONS], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.function in vars(ops).values()], ids=str)
 def test_a_rule_holds_for_numpy_arrays(case):
     operation = OPERATIONS[case.operation]
     bound = inspect.signature(case.function).bind(**Place("numpy", "cpu").put(case.make(Draw(torch.float16))))

@@ -243,6 +243,31 @@ def gemv(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     )
 
 
+@gradient("linear", x="weight codes scales zeros factor", weight="x", bias="")
+def linear(a: Arguments, wanted: set[str], g: Tensor) -> Found:
+    """Both products are as large as the weight, whatever the rows, and so go through PyTorch's."""
+    dtype = torch.promote_types(g.dtype if g.dtype.itemsize > 1 else torch.float32, a.x.dtype)
+    g = g.to(dtype)
+
+    def to_x() -> Tensor:
+        if a.codes is None:
+            return g @ a.weight.to(dtype)
+        ranged = torch.float32 if dtype == torch.float16 else dtype  # float16 may not hold the weight
+        return g.to(ranged) @ ops.dequantize(
+            a.codes, a.scales, a.code, a.block, a.zeros, a.factor, ranged, None
+        )
+
+    def rows(array: Tensor) -> Tensor:
+        return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+    return only(
+        wanted,
+        x=to_x,
+        weight=lambda: rows(g).mT @ rows(a.x).to(dtype),
+        bias=lambda: ops.column_sum(wide(rows(g))),
+    )
+
+
 @gradient("dot", x="y", y="x")
 def dot(a: Arguments, wanted: set[str], g: Tensor) -> Found:
     return only(wanted, x=lambda: ops.copy(a.y, alpha=g), y=lambda: ops.copy(a.x, alpha=g))

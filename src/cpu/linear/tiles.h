@@ -1,0 +1,196 @@
+#pragma once
+
+// The inner loops of linear: kGroup rows of a weight times a few rows of x.
+//
+// Whichever of them computes a result, a lane takes the same terms in the same order, and adds them to its
+// total after every span of columns. So a row of x has the same bits in any batch.
+
+#include <cstring>
+#include <optional>
+
+#include "cpu/engine/short_products.h"
+#include "cpu/linear/decoders.h"
+#include "problem/linear.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace eaves::cpu::EAVES_TARGET {
+
+template <class C>
+inline constexpr int64_t kChunk = 2048 / kBytes<C>;
+/// The most rows of x that share a load of the weight.
+inline constexpr int kWidestSet = HWY_REGISTERS / 8;
+
+struct WeightTile {
+  /// Each row from its column 0. Rows that do not exist repeat the last.
+  const std::byte* values[kGroup];
+  const float* scales[kGroup];
+  const float* zeros[kGroup];
+  const std::int32_t* blocks;
+  const std::int32_t* lane_blocks;
+  /// A span divides kChunk. If its sum is to be scaled, it lies in one block, which `span_blocks` gives.
+  int span_log2;
+  const std::int32_t* span_blocks;
+};
+
+/// What to prefetch meanwhile: kGroup runs, each `pace` bytes further at every step.
+struct Streams {
+  const std::byte* start;
+  int64_t stride;
+  int64_t pace;
+};
+
+template <class Decoder>
+inline constexpr int64_t kStepColumns = Decoder::kVectors * kLanes<typename Decoder::C>;
+
+template <class Decoder>
+HWY_INLINE StepScales scales_of(const WeightTile& tile, int row, std::size_t step) {
+  return {tile.scales[row], tile.zeros[row], tile.blocks + step * Decoder::kGranules, tile.lane_blocks};
+}
+
+/// Stores columns [begin, end) of the tile in whole steps, for several rows of x to share the decoding.
+template <class Decoder, class C = Decoder::C>
+HWY_NOINLINE HWY_FLATTEN void expand_tile(const WeightTile& given, int64_t begin, int64_t end, C* to,
+                                          int64_t pitch) {
+  constexpr int64_t kStep = kStepColumns<Decoder>;
+  const WeightTile tile = given;
+  for (int row = 0; row < kGroup; ++row) {
+    C* next = to + row * pitch;
+    alignas(kLineBytes) std::byte padded[Decoder::kStepBytes] = {};
+    for (int64_t column = begin; column < end; column += kStep, next += kStep) {
+      const std::size_t step = static_cast<std::size_t>(column) / kStep;
+      const std::byte* at = tile.values[row] + step * Decoder::kStepBytes;
+      if (HWY_UNLIKELY(end - column < kStep)) {
+        std::memcpy(padded, at, (end - column) * Decoder::kStepBytes / kStep);
+        at = padded;
+      }
+      Decoder::decode(at, Whole{}, scales_of<Decoder>(tile, row, step),
+                      [&](int v, Vec<C> weights) { store(weights, next + v * kLanes<C>); });
+    }
+  }
+}
+
+/// Adds columns [begin, end) to totals[Set][kGroup], which are vectors. x is in the decoder's order, and padded
+/// with zeros to a whole step.
+template <class Decoder, int Set, class C = Decoder::C>
+HWY_NOINLINE HWY_FLATTEN void multiply_tile(const WeightTile& given, int64_t begin, int64_t end,
+                                            const C* const* x_rows, int64_t x_offset, Streams ahead,
+                                            C* totals) {
+  constexpr int64_t kStep = kStepColumns<Decoder>;
+  const WeightTile tile = given;
+  const C* x[Set];
+  for (int n = 0; n < Set; ++n) x[n] = x_rows[n] + x_offset;
+  const std::size_t whole_steps = static_cast<std::size_t>(end) / kStep;
+  const int64_t last_bytes = end % kStep * Decoder::kStepBytes / kStep;
+  alignas(kLineBytes) std::byte last[kGroup][Decoder::kStepBytes];
+  for (int row = 0; row < kGroup && last_bytes > 0; ++row) {
+    std::memset(last[row], 0, Decoder::kStepBytes);
+    std::memcpy(last[row], tile.values[row] + whole_steps * Decoder::kStepBytes, last_bytes);
+  }
+  for (const int64_t span = int64_t{1} << tile.span_log2; begin < end; begin += span) {
+    Vec<C> sums[Set * kGroup];
+    HWY_UNROLL(16)
+    for (Vec<C>& sum : sums) sum = splat<C>(0);
+    const auto add_step = [&](std::size_t step, const auto& place_of) {
+      HWY_UNROLL(4)
+      for (int row = 0; row < kGroup; ++row) {
+        prefetch(ahead.start, row * ahead.stride);
+        Decoder::decode(
+            place_of(row), Whole{}, scales_of<Decoder>(tile, row, step), [&](int v, Vec<C> weights) {
+              HWY_UNROLL(4)
+              for (int n = 0; n < Set; ++n) {
+                Vec<C>& sum = sums[n * kGroup + row];
+                sum = hn::MulAdd(weights, load<C>(x[n] + (step * Decoder::kVectors + v) * kLanes<C>), sum);
+              }
+            });
+      }
+      ahead.start += ahead.pace;
+    };
+    std::size_t step = static_cast<std::size_t>(begin) / kStep;
+    const std::size_t span_end = static_cast<std::size_t>(begin + span) / kStep;
+    for (; step < std::min(span_end, whole_steps); ++step)
+      add_step(step, [&](int row) { return tile.values[row] + step * Decoder::kStepBytes; });
+    if (HWY_UNLIKELY(step < span_end && last_bytes > 0)) add_step(step, [&](int row) { return last[row]; });
+    const bool scaled = tile.span_blocks != nullptr;
+    const int block = scaled ? tile.span_blocks[(begin + x_offset) >> tile.span_log2] : 0;
+    HWY_UNROLL(16)
+    for (int i = 0; i < Set * kGroup; ++i) {
+      const Vec<C> scale = splat<C>(scaled ? tile.scales[i % kGroup][block] : 1);
+      store(hn::MulAdd(sums[i], scale, load<C>(totals + i * kLanes<C>)), totals + i * kLanes<C>);
+    }
+  }
+}
+
+/// The loops for one format of weight.
+template <class C>
+struct TileKernels {
+  using Multiply = decltype(&multiply_tile<Floats<C>, 1>);
+  /// By the log2 of the rows of x. A weight that has `expand` has only the first.
+  std::array<Multiply, 3> multiply{};
+  decltype(&expand_tile<Floats<C>>) expand = nullptr;
+  int vectors;
+  int granules;
+  bool interleaved;
+  bool scales_sums;
+  /// What the results must be multiplied by.
+  C unit = 1;
+
+  [[nodiscard]] int64_t step() const { return vectors * kLanes<C>; }
+
+  template <class Decoder>
+  static TileKernels of() {
+    TileKernels kernels{.vectors = Decoder::kVectors,
+                        .granules = Decoder::kGranules,
+                        .interleaved = Decoder::kInterleaved,
+                        .scales_sums = Decoder::kScalesSums};
+    kernels.multiply[0] = multiply_tile<Decoder, 1>;
+    if constexpr (Decoder::kGranules > 0) {
+      kernels.expand = expand_tile<Decoder>;
+    } else {
+      kernels.multiply[1] = multiply_tile<Decoder, 2>;
+      kernels.multiply[2] = multiply_tile<Decoder, kWidestSet>;
+    }
+    return kernels;
+  }
+};
+
+template <Code Kind>
+TileKernels<float> byte_kernels(bool narrow) {
+  auto kernels = narrow ? TileKernels<float>::of<ByteCodes<Kind, true>>()
+                        : TileKernels<float>::of<ByteCodes<Kind, false>>();
+  if (Kind == Code::e4m3) kernels.unit = 256;
+  return kernels;
+}
+
+template <Code Kind, bool Zeros = false>
+TileKernels<float> nibble_kernels(bool narrow) {
+  return narrow ? TileKernels<float>::of<NibbleCodes<Kind, true, Zeros>>()
+                : TileKernels<float>::of<NibbleCodes<Kind, false, Zeros>>();
+}
+
+/// Nothing for a weight that has to go through `restore`.
+template <class C>
+std::optional<TileKernels<C>> kernels_for(const Weight& weight) {
+  using Kernels = TileKernels<C>;
+  if (weight.values.column_stride != 1) return std::nullopt;
+  if (weight.values.type == dtype_of<C>) return Kernels::template of<Floats<C>>();
+  if constexpr (std::is_same_v<C, float>) {
+    if (weight.values.type == DType::bf16) return Kernels::template of<Floats<bf16>>();
+    if (weight.values.type == DType::f16) return Kernels::template of<Floats<f16>>();
+    const int64_t width = weight.block.columns;
+    const bool bytes = codes_per_byte(weight.code) == 1;
+    const int64_t granule = bytes ? kLineBytes : 8 * kLanes<C>;
+    const bool narrow = width != weight.columns && width % granule != 0;
+    if (weight.columns > std::numeric_limits<std::int32_t>::max()) return std::nullopt;
+    if (narrow && (bytes ? width % kLanes<C> != 0 : width % 8 != 0 || granule % width != 0))
+      return std::nullopt;
+    if (bytes)
+      return weight.code == Code::e4m3 ? byte_kernels<Code::e4m3>(narrow) : byte_kernels<Code::int8>(narrow);
+    if (weight.code == Code::e2m1) return nibble_kernels<Code::e2m1>(narrow);
+    return weight.zeros.data != nullptr ? nibble_kernels<Code::uint4, true>(narrow)
+                                        : nibble_kernels<Code::uint4>(narrow);
+  }
+  return std::nullopt;
+}
+
+}  // namespace eaves::cpu::EAVES_TARGET
+HWY_AFTER_NAMESPACE();

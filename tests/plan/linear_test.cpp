@@ -1,0 +1,61 @@
+#include <gtest/gtest.h>
+
+#include "cuda/linear/plan.h"
+#include "plan/devices.h"
+
+namespace eaves::cuda {
+namespace {
+
+constexpr ChunkFormat kHalves{.x_pitch = 144, .table_words = 0, .sum_bytes = 4, .x_tile_counts = 15};
+constexpr ChunkFormat kNibbles{.x_pitch = 576, .table_words = 4, .sum_bytes = 4, .x_tile_counts = 15};
+/// The most shared memory that any format asks for.
+constexpr ChunkFormat kNarrowNibbles{.x_pitch = 544, .table_words = 32, .sum_bytes = 4, .x_tile_counts = 2};
+constexpr ChunkFormat kDoubles{.x_pitch = 128, .table_words = 0, .sum_bytes = 8, .x_tile_counts = 1};
+
+void expect_fits(const LinearShape& shape, const LinearPlan& plan, const DeviceInfo& device) {
+  const bool fits = plan.grid.shared_bytes <= device.max_shared_bytes &&
+                    plan.grid.cluster <= device.max_cluster &&
+                    plan.grid.threads <= max_warps_for(plan.x_tiles) * kWarp &&
+                    (shape.chunk.x_tile_counts & plan.x_tiles) != 0 && plan.early_bytes <= shape.row_bytes;
+  const bool covers =
+      int64_t{plan.steps} * plan.slices * kChunkBytes >= shape.row_bytes &&
+      plan.grid.blocks / plan.grid.cluster / plan.slots.value() * plan.tile_rows.value() >= shape.outputs &&
+      (shape.routed || int64_t{plan.slots.value()} * plan.batch_rows >= shape.rows);
+  EXPECT_TRUE(fits && covers) << describe(plan);
+}
+
+TEST(LinearPlan, FitsTheDeviceAndSlicesAlikeForAnyNumberOfRows) {
+  for (const DeviceInfo& device : kDevices) {
+    for (const ChunkFormat& chunk : {kHalves, kNibbles, kNarrowNibbles, kDoubles}) {
+      for (const int64_t outputs : {1, 100, 2880, 4096, 28672, 262144}) {
+        for (const int64_t row_bytes : {0, 16, 1440, 8192, 1 << 24}) {
+          for (const int64_t experts : {1, 128}) {
+            LinearShape shape{chunk, outputs, row_bytes, 1, experts > 1, experts};
+            const int slices = plan_linear(shape, device).slices;
+            for (const int64_t rows : {1, 8, 9, 32, 33, 64, 1000, 100000}) {
+              shape.rows = rows;
+              const LinearPlan plan = plan_linear(shape, device);
+              expect_fits(shape, plan, device);
+              EXPECT_EQ(plan.slices, slices);
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(LinearPlan, ReadsTheWeightOnceAndFillsTheDeviceUpTo64Rows) {
+  for (const ChunkFormat& chunk : {kHalves, kNibbles}) {
+    for (const int64_t outputs : {2048, 4096, 6144, 28672, 128256}) {
+      for (const int64_t rows : {1, 16, 64}) {
+        const LinearPlan plan = plan_linear({chunk, outputs, 8192, rows}, kH100);
+        EXPECT_EQ(plan.slots.value(), 1) << describe(plan);
+        EXPECT_GE(plan.grid.blocks, 64) << describe(plan);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace eaves::cuda
