@@ -1,5 +1,5 @@
 // The log-determinant of a dense positive definite matrix by stochastic Lanczos quadrature, beside the exact
-// value. lanczos.h holds the calls to eaves, and quadrature.cpp the estimate.
+// value. lanczos_batch.h and lanczos.h hold the calls to eaves, and quadrature.cpp the estimate.
 
 #include <charconv>
 #include <chrono>

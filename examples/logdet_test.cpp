@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "known_matrix.h"
+#include "lanczos_batch.h"
 #include "quadrature.h"
 
 namespace example {
@@ -44,6 +45,29 @@ TEST_P(Logdet, QuadratureSumsToTheKnownDeterminantInEveryType) {
     EXPECT_NEAR(whole_trace<float>(kms_matrix(kSize, 0.5, type, device()), kSize), exact, 1e-3)
         << name_of(type);
   }
+}
+
+TEST_P(Logdet, RunsInABatchSumToTheKnownDeterminant) {
+  constexpr int kSize = 37;
+  std::vector<double> identity(std::size_t{kSize} * kSize);
+  for (std::size_t i = 0; i < identity.size(); i += kSize + 1) identity[i] = 1;
+  const Array units(identity, {kSize, kSize}, device());
+  const Array matrix = kms_matrix(kSize, 0.5, eaves::DType::f64, device());
+  const LanczosBatch<double> batch(matrix.view(), kSize, 24);
+  batch.run(units.view());
+  double trace = 0;
+  for (const Tridiagonal& run : batch.results())
+    trace += log_quadrature(run, std::numeric_limits<double>::epsilon());
+  EXPECT_NEAR(trace, kms_log_determinant(kSize, 0.5), 1e-10);
+}
+
+TEST_P(Logdet, EveryTypeGivesTheSameEstimate) {
+  using enum eaves::DType;
+  const auto estimate = [](eaves::DType type) {
+    return log_determinant(kms_matrix(64, 0.5, type, device()).view(), 11, 20, 1).value;
+  };
+  for (const eaves::DType type : {e5m2, f16, bf16, f32})
+    EXPECT_NEAR(estimate(type), estimate(f64), 2e-3) << name_of(type);
 }
 
 TEST_P(Logdet, EstimateLiesWithinItsStandardError) {

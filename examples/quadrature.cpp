@@ -7,20 +7,45 @@
 #include <random>
 #include <stdexcept>
 
+#include "lanczos_batch.h"
+
 namespace example {
 namespace {
 
+/// So many vectors share a pass over the matrix at the speed of memory.
+constexpr int kProbesTogether = 8;
+
+/// A run from each row of `starts`. eaves::linear takes no plain fp8 matrix, so those go one at a time.
+template <class T>
+std::vector<Tridiagonal> runs_from(const eaves::View& matrix, const std::vector<T>& starts, int count,
+                                   int steps) {
+  const int64_t size = matrix.shape()[0];
+  if (eaves::size_of(matrix.dtype()) > 1) {
+    const Array rows(starts, {count, size}, matrix.device());
+    const LanczosBatch<T> batch(matrix, count, steps);
+    batch.run(rows.view());
+    return batch.results();
+  }
+  const Lanczos<T> lanczos(matrix, steps);
+  std::vector<Tridiagonal> runs;
+  for (auto start = starts.begin(); start != starts.end(); start += size) {
+    lanczos.set_start({start, start + size});
+    lanczos.run();
+    runs.push_back(lanczos.result());
+  }
+  return runs;
+}
+
 template <class T>
 Eigen::ArrayXd sample(const eaves::View& matrix, int probes, int steps, unsigned seed) {
-  const Lanczos<T> lanczos(matrix, steps);
   std::mt19937 engine(seed);
-  std::vector<T> signs(matrix.shape()[0]);
   Eigen::ArrayXd samples(probes);
-  for (double& value : samples) {
+  for (int done = 0; done < probes;) {
+    const int count = std::min(kProbesTogether, probes - done);
+    std::vector<T> signs(count * matrix.shape()[0]);
     std::ranges::generate(signs, [&] { return engine() % 2 == 0 ? T{1} : T{-1}; });
-    lanczos.set_start(signs);
-    lanczos.run();
-    value = log_quadrature(lanczos.result(), std::numeric_limits<T>::epsilon());
+    for (const Tridiagonal& run : runs_from(matrix, signs, count, steps))
+      samples[done++] = log_quadrature(run, std::numeric_limits<T>::epsilon());
   }
   return samples;
 }
