@@ -42,7 +42,7 @@ class ChunkCopier {
       : args_(args), tile_(tile), warp_(warp), x_rows_(x_rows) {
     const int lane = thread_index() % kWarp;
     const int slice = tile.first_slice + warp.slice;
-    const int shift = log2_of(args.plan.slices);
+    const int shift = args.plan.slice_warps_log2 + args.plan.cluster_log2;
     const auto steps_within = [&](int64_t packs, int pack, int per_chunk) {
       return static_cast<int>((ceil_div<int64_t>(packs - pack, per_chunk) - slice + args.plan.slices - 1) >>
                               shift);
