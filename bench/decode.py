@@ -1,4 +1,4 @@
-"""Times one decode step of examples/generate.py at batch 1 in bf16 with 512 cached tokens, beside transformers.
+"""Times the step that examples/generate.py runs, with 512 tokens cached for each sequence, beside transformers.
 
 GPU: random weights of real shapes; the peer has a static cache under torch.compile(mode="reduce-overhead").
 CPU: a real checkpoint; the peer is eager, on the same threads. Peak memory is measured too.
@@ -12,7 +12,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,11 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-import generate
+from batch_engine import FORMATS, Engine, Model, Sampling, Text
+from batch_engine.layers import Experts
+from batch_engine.step import Step
+from model_folder import Matrix, Rules, Weights, find, read_config, read_weights
+from model_folder.architectures import DEFAULTS
 from timing import copy_bandwidth, default_device, machine
 
 CACHED, WARM_UP, STEPS = 512, 5, 25
@@ -34,29 +38,69 @@ LLAMA_3: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
 }
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "1B": LLAMA_3
-    | dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True),
-    "8B": LLAMA_3
-    | dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, tie_word_embeddings=False),
+    | dict(
+        hidden_size=2048, intermediate_size=8192, head_dim=64, num_hidden_layers=16, tie_word_embeddings=True
+    ),
+    "8B": LLAMA_3 | dict(hidden_size=4096, intermediate_size=14336, head_dim=128, num_hidden_layers=32),
+    "gpt-oss-20b": DEFAULTS["gpt_oss"]
+    | dict(model_type="gpt_oss", vocab_size=201088, hidden_size=2880, intermediate_size=2880, head_dim=64)
+    | dict(num_attention_heads=64, num_key_value_heads=8, num_hidden_layers=24, num_local_experts=32)
+    | dict(quantization_config={"quant_method": "mxfp4"}),
 }
+RUNS: dict[str, dict[str | None, list[int]]] = {
+    "1B": {None: [1], "fp8": [1]},
+    "8B": {None: [1, 32], "fp8": [1], "uint4": [1, 16]},
+    "gpt-oss-20b": {None: [1]},
+}
+"""For each shape and format of its weights, the numbers of sequences."""
 
 
-def random_weights(config: dict[str, Any], device: str) -> generate.Weights:
-    hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    rows = dict(
-        embed_tokens=vocabulary, lm_head=vocabulary, k_proj=keys, v_proj=keys, gate_proj=inner, up_proj=inner
-    )
+class RandomTensors(Mapping[str, Tensor]):
+    """A checkpoint in bf16, with MXFP4 experts if it has any. A tensor is made when it is asked for."""
 
-    def weight(name: str) -> Tensor:
-        kind = name.split(".")[-1]
-        if kind.endswith("norm"):
-            return torch.ones(hidden, dtype=torch.bfloat16, device=device)
-        shape = rows.get(kind, hidden), inner if kind == "down_proj" else hidden
-        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
+    def __init__(self, config: dict[str, Any], device: str) -> None:
+        hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+        queries, keys = heads * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
+        experts, layer = config.get("num_local_experts"), dict[str, tuple[int, ...]]()
+        attention = dict(q=(queries, hidden), k=(keys, hidden), v=(keys, hidden), o=(hidden, queries))
+        matrices = {f"self_attn.{part}_proj": shape for part, shape in attention.items()}
+        if experts:
+            matrices["mlp.router"], layer["self_attn.sinks"] = (experts, hidden), (heads,)
+            for part, rows, columns in ("gate_up", 2 * inner, hidden), ("down", hidden, inner):
+                ends = dict(blocks=(columns // 32, 16), scales=(columns // 32,), bias=())
+                layer |= {
+                    f"mlp.experts.{part}_proj_{kind}": (experts, rows, *end) for kind, end in ends.items()
+                }
+        else:
+            mlp = dict(gate=(inner, hidden), up=(inner, hidden), down=(hidden, inner))
+            matrices |= {f"mlp.{part}_proj": shape for part, shape in mlp.items()}
+        for name, shape in matrices.items():
+            layer |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        layer |= {f"{part}_layernorm.weight": (hidden,) for part in ("input", "post_attention")}
+        layers = range(config["num_hidden_layers"])
+        self.shapes = {f"model.layers.{i}.{name}": shape for i in layers for name, shape in layer.items()}
+        self.shapes |= {
+            f"{name}.weight": (config["vocab_size"], hidden) for name in ("model.embed_tokens", "lm_head")
+        }
+        self.shapes["model.norm.weight"], self.device = (hidden,), device
 
-    return weight
+    def __getitem__(self, name: str) -> Tensor:
+        shape = self.shapes[name]
+        if name.endswith(("_blocks", "_scales")):
+            low, high = (0, 256) if name.endswith("_blocks") else (118, 121)
+            return torch.randint(low, high, shape, dtype=torch.uint8, device=self.device)
+        return torch.empty(shape, dtype=torch.bfloat16, device=self.device).normal_(int("norm" in name), 0.02)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
 
 
 def seconds_per_step(step: Callable[[], object], device: str) -> float:
@@ -75,18 +119,27 @@ def seconds_per_step(step: Callable[[], object], device: str) -> float:
     return (time.perf_counter() - marks[0]) / STEPS
 
 
-def rewind(model: generate.Llama) -> None:
-    model.counters.copy_(torch.tensor([[CACHED], [CACHED + 1]]))
+def cached_engine(model: Model, sequences: int, tokens: int = 1) -> Engine:
+    """Its next step has so many tokens of each sequence: one that was generated, or more that end a prompt."""
+    ids = torch.randint(len(model.embedding), (sequences, CACHED + tokens)).tolist()
+    if tokens == 1:
+        texts = [Text(row[:-1], CAPACITY - CACHED + 2, row[-1:], cached=CACHED) for row in ids]
+    else:
+        texts = [Text(row, 1, cached=CACHED) for row in ids]
+    engine = Engine(model, texts, Rules(), Sampling())
+    for cache in itertools.chain(*engine.model.caches):
+        cache.normal_()
+    return engine
 
 
-def time_ours(model: generate.Llama, device: str) -> float:
-    for layer in model.layers:
-        for cache in layer.caches:
-            cache.normal_()
-    rewind(model)
-    seconds = seconds_per_step(model.step, device)
-    if not model.logits.isfinite().all():
-        raise RuntimeError("the step gave logits that are not finite")
+def next_step(engine: Engine) -> Step:
+    return engine.step_for(list(engine.schedule().values()))
+
+
+def time_ours(engine: Engine, device: str) -> float:
+    step = next_step(engine)
+    seconds = seconds_per_step(step.run, device)
+    step.result()  # raises if no token was chosen
     return seconds
 
 
@@ -114,73 +167,95 @@ def time_transformers(model: Any, device: str, static: bool) -> float:
     return seconds_per_step(step, device)
 
 
-def streamed_bytes(model: generate.Llama) -> int:
-    linears = [linear for layer in model.layers for linear in (layer.qkv, layer.o, layer.gate_up, layer.down)]
-    return sum(linear.matrix.nbytes for linear in [model.head, *linears])
+def bytes_of(matrix: Matrix) -> int:
+    arrays = [matrix] if isinstance(matrix, Tensor) else [matrix.codes, matrix.scales, matrix.zeros]
+    return sum(array.nbytes for array in arrays if array is not None)
 
 
-def print_profile(model: generate.Llama) -> None:
-    """Each kernel of a step, with those of the layers averaged over the layers."""
-    rewind(model)
+def streamed_bytes(model: Model) -> float:
+    """Of the matrices that one token reads."""
+    total = float(sum(map(bytes_of, model.head.parts)))
+    for layer in model.layers:
+        mlp, attention = layer.mlp, layer.attention
+        share = mlp.chosen / len(mlp.router) if isinstance(mlp, Experts) else 1
+        total += share * sum(map(bytes_of, [*mlp.gate_up.parts, *mlp.down.parts]))
+        total += sum(map(bytes_of, [*attention.qkv.parts, *attention.o.parts]))
+    return total
+
+
+def print_profile(step: Step) -> None:
+    """Each kernel of a step, averaged over its calls after the same kernel."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(3):
-            model.step()
+            step.run()
         torch.cuda.synchronize()
     events = [event for event in profiler.events() or [] if event.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
-    count, layers = len(events) // 3, len(model.layers)
-    period, rows = count // layers, dict[int, list[tuple[str, float, float]]]()
-    for i, (before, event) in enumerate(itertools.pairwise(events[-count - 1 :])):
-        place = 1 + (i - 1) % period if 1 <= i <= layers * period else i  # the embedding lookup comes first
-        sample = event.name, event.time_range.elapsed_us(), event.time_range.end - before.time_range.end
-        rows.setdefault(place, []).append(sample)
+    rows = dict[tuple[str, str], list[tuple[float, float]]]()
+    for before, event in itertools.pairwise(events[-len(events) // 3 - 1 :]):
+        sample = event.time_range.elapsed_us(), event.time_range.end - before.time_range.end
+        rows.setdefault((before.name, event.name), []).append(sample)
     # Dependent launches overlap, so what a kernel costs is how much later than the one before it ends.
     print("  calls  runs us  adds us  total us  kernel")
-    for samples in rows.values():
-        names, runs, adds = zip(*samples, strict=True)
-        name = names[-1].removeprefix("void ").replace("(anonymous namespace)::", "").replace("eaves::", "")
+    for (_, name), samples in rows.items():
+        runs, adds = zip(*samples, strict=True)
+        short = name.removeprefix("void ").replace("(anonymous namespace)::", "").replace("eaves::", "")
         means = f"{statistics.mean(runs):8.2f} {statistics.mean(adds):8.2f}"
-        print(f"  {len(runs):5} {means} {sum(adds):9.1f}  {name[:70]}")
+        print(f"  {len(runs):5} {means} {sum(adds):9.1f}  {short[:70]}")
+
+
+def time_shape(name: str, weight_format: str | None, roof: float, profile: bool) -> None:
+    config = SHAPES[name]
+    model = Model(
+        config, Weights(RandomTensors(config, "cuda"), config.get("quantization_config"), "cuda"), weight_format
+    )
+    for sequences in RUNS[name][weight_format]:
+        engine = cached_engine(model, sequences)
+        seconds, floor = time_ours(engine, "cuda"), streamed_bytes(model) / roof
+        if profile:
+            print_profile(next_step(engine))
+        whole = seconds_per_step(engine.advance, "cuda")
+        label = f"{name}, {weight_format or 'bf16'}, batch of {sequences}"
+        print(
+            f"{label:34}{seconds * 1e3:7.3f} ms, or "
+            f"{whole * 1e3:.3f} with the host's part; the weights at that rate take {floor * 1e3:.3f}",
+            flush=True,
+        )
 
 
 def on_gpu(args: argparse.Namespace) -> None:
     roof = copy_bandwidth("cuda")
     print(f"{machine('cuda')}: a copy moves {roof / 1e9:.0f} GB/s")
     for name in args.shapes:
-        config = SHAPES[name]
-        for fp8 in (False, True):
-            model = generate.Llama(config, random_weights(config, "cuda"), CAPACITY, fp8)
-            seconds, floor = time_ours(model, "cuda"), streamed_bytes(model) / roof
-            label = f"Llama {name}, eaves {'fp8' if fp8 else 'bf16'}"
-            print(
-                f"{label:32}{seconds * 1e3:7.3f} ms; the weights at that rate take {floor * 1e3:.3f} ms",
-                flush=True,
-            )
-            if args.profile:
-                print_profile(model)
-            del model
+        for weight_format in RUNS[name]:
+            time_shape(name, weight_format, roof, args.profile)
             gc.collect()
-        if not args.no_peer:
+        if not args.no_peer and SHAPES[name]["model_type"] == "llama":
             from transformers import AutoConfig, AutoModelForCausalLM
 
             with torch.device("cuda"):
-                peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16)
+                peer = AutoModelForCausalLM.from_config(
+                    AutoConfig.for_model(**SHAPES[name]), dtype=torch.bfloat16
+                )
             seconds = time_transformers(peer.eval(), "cuda", static=True)
-            print(f"{f'Llama {name}, transformers':32}{seconds * 1e3:7.3f} ms", flush=True)
+            print(f"{f'{name}, transformers':34}{seconds * 1e3:7.3f} ms", flush=True)
             del peer
 
 
 def on_cpu(args: argparse.Namespace) -> None:
-    folder = generate.find(args.model)
+    folder = find(args.model)
     idle = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    weights = generate.read_weights(folder, "cpu", torch.bfloat16)
-    model = generate.Llama(generate.read_config(folder), weights, CAPACITY)
-    ours = time_ours(model, "cpu")
+    config = read_config(folder)
+    model = Model(config, read_weights(folder, config, "cpu", torch.bfloat16), args.weights)
+    engine = cached_engine(model, 1)
+    ours = time_ours(engine, "cpu")
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle
-    needed = streamed_bytes(model) + sum(cache.nbytes for layer in model.layers for cache in layer.caches)
-    needed += 0 if model.head.matrix is model.embedding else model.embedding.nbytes
-    print(f"{args.model} on {machine('cpu')}")
-    print(f"eaves        {1 / ours:6.1f} tokens/s")
+    needed = streamed_bytes(model) + sum(cache.nbytes for cache in itertools.chain(*engine.model.caches))
+    print(f"{args.model} in {args.weights or 'bf16'} on {machine('cpu')}")
+    print(f"eaves        {1 / ours:6.1f} tokens/s, {ours * 1e3:.1f} ms a step")
+    print(
+        f"8 tokens     {time_ours(cached_engine(model, 1, 8), 'cpu') * 1e3:6.1f} ms, with logits for the last"
+    )
     print(f"peak memory  {grown / 1e6:6.0f} MB above the imports, {grown / needed:.2f}x the weights and cache")
     if not args.no_peer:
         from transformers import AutoModelForCausalLM
@@ -197,6 +272,7 @@ def main() -> None:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="CPU: a hub name or folder"
     )
+    parser.add_argument("--weights", choices=FORMATS, help="CPU: quantise on loading")
     parser.add_argument("--no-peer", action="store_true", help="skip transformers, which compiles for minutes")
     parser.add_argument("--profile", action="store_true", help="GPU: print the time of each kernel of a step")
     args = parser.parse_args()

@@ -58,14 +58,17 @@ class Rules:
                 banned.append(last)
         return banned
 
-    def apply(self, logits: Tensor, tokens: list[int], made: int) -> bool:
-        """Changes the logits that follow these tokens, and says whether there was anything to change."""
+    @property
+    def change_logits(self) -> bool:
+        return self != Rules(self.ends)
+
+    def apply(self, logits: Tensor, tokens: list[int], made: int) -> None:
+        """Changes the logits that follow these tokens."""
         if (penalty := self.repetition_penalty) != 1:
             seen = torch.tensor(tokens, device=logits.device)
             logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
         if banned := [token for token in self.banned(tokens, made) if token < len(logits)]:
             logits[banned] = -torch.inf
-        return penalty != 1 or bool(banned)
 
 
 def read_rules(folder: Path) -> Rules:

@@ -44,21 +44,39 @@ def qwen2_steps(tokenizer: Tokenizer, settings: JsonFile) -> Named:
     return dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
 
 
-REBUILT = {"LlamaTokenizer": llama_steps, "GPT2Tokenizer": gpt2_steps, "Qwen2Tokenizer": qwen2_steps}
+def gemma_steps(tokenizer: Tokenizer, settings: JsonFile) -> Named:
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.model.byte_fallback = tokenizer.model.fuse_unk = True
+    tokenizer.model.unk_token = "<unk>"
+    return {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
+
+
+REBUILT = {
+    "LlamaTokenizer": llama_steps,
+    "GPT2Tokenizer": gpt2_steps,
+    "Qwen2Tokenizer": qwen2_steps,
+    "GemmaTokenizer": gemma_steps,
+}
 """These classes keep the file's vocabulary, merges and post-processor, and bring their own steps and tokens."""
 
 
 def class_name(config: JsonFile, settings: JsonFile, saved: Named) -> str:
+    model_type = str(config.fields.get("model_type"))
     name = (settings.text("tokenizer_class") or config.text("tokenizer_class") or "").removesuffix("Fast")
     is_bytes = '"ByteLevel"' in json.dumps([saved.get("pre_tokenizer"), saved.get("decoder")])
-    if (
-        config.fields.get("model_type") != "llama"
-        or name in AS_SAVED
-        or (name == "LlamaTokenizer" and is_bytes)
-    ):
+    implied = model_type == "qwen2" or (not name and model_type.startswith(("qwen", "gemma")))
+    if implied:
+        name = "Qwen2Tokenizer" if model_type.startswith("qwen") else "GemmaTokenizer"
+    if model_type in ("mistral", "ministral") or name in AS_SAVED or (name == "LlamaTokenizer" and is_bytes):
         return ""
-    if name not in REBUILT or saved["model"].get("type", "BPE") != "BPE":
-        note(f"reading tokenizer.json as it is, which the {name} of {settings.name} may not do")
+    # A class that nobody named would make nonsense of the other kind of vocabulary.
+    misfits = implied and is_bytes != (name == "Qwen2Tokenizer")
+    if name not in REBUILT or saved["model"].get("type", "BPE") != "BPE" or misfits:
+        note(f"reading tokenizer.json as it is, which the {name} of transformers may not do")
         return ""
     return name
 

@@ -1,110 +1,93 @@
-"""Which files hold a folder's weights, and the weights themselves."""
+"""A model's weights by name, plain or quantised, each checked against the shape that it must have."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from model_folder.files import JsonFile, unreadable
+import eaves
+from model_folder.files import JsonFile
+from model_folder.tensors import Tensors
 
-Weights = Callable[[str], Tensor]
-"""Gives a new copy of a weight by its name, on the device and in the type to run with."""
+Matrix = Tensor | eaves.Quantized
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-def within(folder: Path, name: object, source: str) -> Path:
-    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-        raise ValueError(f"{source} must name a file within the folder, got {name!r}")
-    if not (folder / name).is_file():
-        raise ValueError(f"{source} names {name}, which is missing")
-    return folder / name
+MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_blocks")
+"""A quantised layer has one of these after its name. A checkpoint may leave any layer plain."""
 
 
-def named_files(folder: Path, config: JsonFile) -> list[Path]:
-    """The files that transformers would open, in its order. Others may be left from an earlier save."""
-    if (folder / "adapter_config.json").exists():
-        raise ValueError("an adapter (adapter_config.json) is not supported: merge it into the weights")
-    if chosen := config.text("transformers_weights"):
-        entry = within(folder, chosen, f"transformers_weights in {config.name}")
-    elif present := [name for name in (WHOLE, INDEX) if (folder / name).is_file()]:
-        entry = folder / present[0]
-    elif pickled := sorted(folder.glob("pytorch_model.bin*")):
-        raise ValueError(f"{pickled[0].name} is not supported: save the model as {WHOLE}")
-    else:
-        return []
-    if entry.suffix != ".json":
-        return [entry]
-    index = JsonFile.read(entry)
-    index.require("weight_map")
-    return sorted({within(folder, name, index.name) for name in index.mapping("weight_map").values()})
+@dataclass
+class Weights:
+    """An expected size of None stands for any."""
 
+    tensors: Mapping[str, Tensor]
+    quantization: dict[str, Any] | None = None
+    device: str = "cpu"
+    dtype: torch.dtype = torch.bfloat16
 
-class WeightFiles:
-    """Reads the files' headers at once, and a weight when it is asked for."""
+    def array(self, name: str, *expected: int | None) -> Tensor:
+        """A new copy, on the device and in the type to run with."""
+        return self.saved(name, *expected).to(self.device, self.dtype, copy=True)
 
-    def __init__(self, folder: Path, config: JsonFile) -> None:
-        named = named_files(folder, config)
-        self.paths = named or sorted(folder.glob("*.safetensors"))
-        if not self.paths:
-            raise ValueError(f"the folder has no {WHOLE}, nor {INDEX}")
-        self.places: dict[str, tuple[Path, str, list[int]]] = {}
-        for path in self.paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise unreadable(path, error) from None
-            for key, shape in shapes.items():
-                # A model saved without its head has no "model." before its names.
-                name = key if key.startswith(("model.", HEAD)) else f"model.{key}"
-                if name in self.places and not named:
-                    earlier = self.places[name][0]
-                    raise ValueError(
-                        f"{earlier.name} and {path.name} both hold {key}, and no {INDEX} says which"
-                    )
-                self.places[name] = path, key, shape
-        if config.flag("tie_word_embeddings"):  # Either may be the one that was saved.
-            for name, other in (EMBEDDING, HEAD), (HEAD, EMBEDDING):
-                if f"{other}.weight" in self.places:
-                    self.places.setdefault(f"{name}.weight", self.places[f"{other}.weight"])
+    def matrix(self, layer: str, *expected: int | None) -> Matrix:
+        """As it was saved, and perhaps still in its file."""
+        if not self.is_quantized(layer):
+            return self.saved(f"{layer}.weight", *expected)
+        try:
+            weight = eaves.Quantized.from_checkpoint(self.tensors, layer, self.quantization or {})
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{layer} cannot be read by the quantization_config in config.json: {error}"
+            ) from None
+        self.require_shape(
+            next(layer + mark for mark in MARKS if layer + mark in self.tensors), weight.shape, expected
+        )
+        return weight
 
-    def place(self, name: str) -> tuple[Path, str, list[int]]:
-        if f"{name}.weight" not in self.places:
-            files = self.paths[0].name + (" and the others" if len(self.paths) > 1 else "")
-            raise ValueError(f"{name}.weight is missing from {files}")
-        return self.places[f"{name}.weight"]
+    def saved(self, name: str, *expected: int | None) -> Tensor:
+        tensor = self.tensors[self.find(name)]
+        scaled = any(f"{name}_scale{end}" in self.tensors for end in ("", "_inv"))
+        # Beside a scale or a quantization_config, bytes are codes, and mean nothing without both.
+        if not tensor.is_floating_point() or (
+            tensor.itemsize == 1 and (scaled or self.quantization is not None)
+        ):
+            raise ValueError(
+                f"{name} in {self.source(name)} must hold floats, or have both scales and a "
+                f"quantization_config, got {tensor.dtype}"
+            )
+        self.require_shape(name, tensor.shape, expected)
+        return tensor
 
-    def shape(self, name: str, *expected: int | None, by: str = "the other weights") -> list[int]:
-        """The weight's shape, which must be as expected. None stands for any size."""
-        path, key, shape = self.place(name)
+    def find(self, name: str) -> str:
+        if name not in self.tensors:
+            raise ValueError(f"{name} is missing from {self.source(name)}")
+        return name
+
+    def has(self, layer: str) -> bool:
+        return f"{layer}.weight" in self.tensors or self.is_quantized(layer)
+
+    def is_quantized(self, layer: str) -> bool:
+        return self.quantization is not None and any(layer + mark in self.tensors for mark in MARKS)
+
+    def source(self, name: str) -> str:
+        return self.tensors.source(name) if isinstance(self.tensors, Tensors) else "the tensors"
+
+    def require_shape(self, name: str, shape: Sequence[int], expected: Sequence[int | None]) -> None:
         fits = [
             size == want or (want is None and size > 0) for size, want in zip(shape, expected, strict=False)
         ]
         if len(shape) != len(expected) or not all(fits):
             wanted = ", ".join("any" if size is None else str(size) for size in expected)
-            raise ValueError(f"{key} in {path.name} must have the shape [{wanted}] to fit {by}, got {shape}")
-        return shape
-
-    def mapped(self, name: str) -> Tensor:
-        # Mapping the file anew for each weight keeps the pages already copied from staying resident.
-        path, key, _ = self.place(name)
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
-        if not tensor.is_floating_point():
-            raise ValueError(f"{key} in {path.name} must hold floats, got {tensor.dtype}")
-        return tensor
-
-    def head_is_embedding(self) -> bool:
-        if self.place(HEAD) == self.place(EMBEDDING):
-            return True
-        head, embedding = self.mapped(HEAD), self.mapped(EMBEDDING)
-        return head.dtype == embedding.dtype and torch.equal(head, embedding)
+            raise ValueError(
+                f"{name} in {self.source(name)} must have the shape [{wanted}] to fit config.json and the "
+                f"other weights, got {list(shape)}"
+            )
 
 
-def read_weights(folder: Path, device: str, dtype: torch.dtype) -> Weights:
-    files = WeightFiles(folder, JsonFile.read(folder / "config.json"))
-    return lambda name: files.mapped(name).to(device, dtype, copy=True)
+def read_weights(folder: Path, config: dict[str, Any], device: str, dtype: torch.dtype) -> Weights:
+    """`config` is what read_config gave."""
+    return Weights(
+        Tensors(folder, JsonFile("config.json", config)), config.get("quantization_config"), device, dtype
+    )
