@@ -85,8 +85,8 @@ TEST(TopK, MatchesAStableSort) {
 
 // Enough rows that a GPU gives each to a warp.
 TEST(TopK, MatchesAStableSortOfManyRows) {
-  for_cases(40, [](Case& c) {
-    const int64_t rows = target().traits.emulated ? c.integer(16, 24) : c.integer(600, 700);
+  for_cases(target().traits.emulated ? 40 : 12, [](Case& c) {
+    const int64_t rows = target().traits.emulated ? c.integer(24, 28) : c.integer(1200, 1300);
     const Array x = awkward_rows(c, c.pick({f16, bf16, f32}), {rows, 40 + c.extent(c.pick({600, 3000}))}, true);
     check_top_k(c, x, c.integer(1, std::min<int64_t>(x.size(-1), c.pick({8, 70, 200}))));
   });

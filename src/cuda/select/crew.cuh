@@ -49,7 +49,7 @@ struct Crossing {
 class Crew {
   struct Header {
     __uint128_t warp_maxima[kWarp];
-    __uint128_t block_maxima[16];
+    __uint128_t block_maxima[kMostCrewBlocks];
     Mass warp_sums[kWarp];
     /// For sample, which has no registers to spare.
     __uint128_t cut;

@@ -39,8 +39,8 @@ int power_below(int64_t value, int low, int high) {
 SelectPlan plan_crew(const Rows& rows, int k, const DeviceInfo& device) {
   const int most = std::min(device.max_threads, most_crew_threads(rows.form));
   const int half = std::max(most / 2, kWarp);
-  const int cluster =
-      power_below(std::min(device.multiprocessors / rows.count, rows.packs / half), 1, device.max_cluster);
+  const int cluster = power_below(std::min(device.multiprocessors / rows.count, rows.packs / half), 1,
+                                  std::min(device.max_cluster, kMostCrewBlocks));
   // Many rows go to small blocks, so that one's selection hides behind the loads of the others. H100, k = 64:
   // 128 threads read rows of 2,048 packs fastest (156 us, against 161 and 258), and 512 those of 28,000.
   int threads = rows.packs >= 32 * half ? half : power_below(rows.packs / 16, kWarp, std::max(most / 4, kWarp));
@@ -83,9 +83,10 @@ SelectPlan plan_top_k(const TopKProblem& problem, const DeviceInfo& device) {
   const int width = size_of(problem.x.type);
   const int64_t entries = std::max<int64_t>(rows.packs, kept_packs(problem.k) * (1 + kPackBytes / width) + 4);
   const int64_t bytes = round_up<int64_t>(entries * 2 * width, kPackBytes);
-  const bool fills_device = rows.count >= int64_t{kWarps} * device.multiprocessors;
-  if (rows.form != RowForm::packed || !fills_device ||
-      bytes > std::min(kMostWarpListBytes, device.max_shared_bytes / kWarps)) {
+  // H100, k = 64: a list takes 171 us against a crew's 242 in bf16 rows of 4,000, and 155 against 160 at 8,191.
+  // It loses at 16,000 (152, 126), in f32 rows of 4,001 (316, 258), and just loses with only 600 rows.
+  const bool pays = rows.packs * width <= 2048 && rows.count >= int64_t{8} * device.multiprocessors;
+  if (rows.form != RowForm::packed || !pays || bytes > kMostWarpListBytes) {
     return plan_crew(rows, problem.k, device);
   }
   plan.driver = SelectDriver::warp_list;

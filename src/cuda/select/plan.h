@@ -11,6 +11,7 @@
 
 namespace eaves::cuda {
 
+inline constexpr int kMostCrewBlocks = 16;
 /// Shared memory begins with the few words that a crew's reductions pass through.
 inline constexpr int kCrewHeaderBytes = 1152;
 /// Each thread's share of the area that holds first the threads' peaks and then a histogram.

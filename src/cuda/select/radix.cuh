@@ -16,9 +16,9 @@ class Histogram {
 
   [[nodiscard]] EAVES_DEVICE int bins() const { return 1 << crew_.plan.digit_bits; }
 
-  /// The barriers keep other uses of the memory apart, here and in the other blocks.
+  /// The barriers keep other uses of the memory apart.
   EAVES_DEVICE void clear() const {
-    crew_.sync();
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < kCrewWorkBytes / 4; ++i) low_[i * block_threads() + thread_index()] = 0;
     __syncthreads();
@@ -55,8 +55,10 @@ class Histogram {
     if (!has_bin) return 0;
     total = 0;
     // Each block starts with another, so that they do not all queue at one.
-#pragma unroll 8
-    for (int i = 0; i < crew_.blocks(); ++i) total += *in_cluster_block(own, i ^ crew_.block());
+#pragma unroll
+    for (int i = 0; i < kMostCrewBlocks; ++i) {
+      if (i < crew_.blocks()) total += *in_cluster_block(own, i ^ crew_.block());
+    }
     return total;
   }
 
@@ -82,7 +84,8 @@ struct Bin {
 };
 
 /// Narrows down the Ranks from `least` up. `Goal` has mass(value); needed(total), from 1 to the total; and
-/// is_content(crossing, lowest value), which ends the search. The crew must sync before any of its blocks ends.
+/// is_content(crossing, lowest value), which ends the search. The crew must sync before another search, and
+/// before any of its blocks ends.
 template <class Row, class Goal>
 EAVES_DEVICE Bin<typename Row::Rank> find_cut(const Crew& crew, const Row& row, typename Row::Rank least,
                                               const Goal& goal) {

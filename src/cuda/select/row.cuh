@@ -24,12 +24,14 @@ struct Ranking {
   Column columns;
   int column_bits;
 
-  static EAVES_DEVICE Key key_of(C value) {
+  static EAVES_DEVICE Key key_of(C value) { return whole_key_of(value) & kLiveKey; }
+  /// With its dead bits, which are equal in equal values.
+  static EAVES_DEVICE Key whole_key_of(C value) {
     if constexpr (sizeof(C) == 8) {
       return order_key(value);
     } else {
       // The instruction gives one NaN for all, which saves a comparison.
-      return canonical_order_key(max_or_nan(value + 0, -kInfinity<C>)) & kLiveKey;
+      return canonical_order_key(max_or_nan(value + 0, -kInfinity<C>));
     }
   }
   static EAVES_DEVICE Key key_in(Rank rank) { return static_cast<Key>(rank >> kKeyBits); }

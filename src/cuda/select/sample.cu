@@ -38,8 +38,8 @@ struct Probabilities {
   }
 };
 
-/// The least Rank that top_p keeps, of those from `least` up. Radix selection leaves a few, which every block
-/// compares with each other.
+/// The least Rank that top_p keeps, of those from `least` up. Radix selection leaves a few, and each warp
+/// of the crew sums what ranks before some of them.
 template <class Row>
 EAVES_DEVICE Row::Rank find_nucleus(const Crew& crew, const Row& row, typename Row::Rank least,
                                     const Probabilities<typename Row::C>& probabilities) {
@@ -47,19 +47,24 @@ EAVES_DEVICE Row::Rank find_nucleus(const Crew& crew, const Row& row, typename R
   const Bin<Rank> bin = find_cut(crew, row, least, probabilities);
   const Rank own = Shortlist(crew, row).share_out(bin.lowest, bin.highest);
   const Mass mass = own != 0 ? probabilities.mass(Row::value_in(own)) : 0;
-  // The first part of the area is left for draw_from_row(), which other blocks may reach sooner.
-  Mass* masses = Crew::shared<Mass>() + block_threads();
+  Mass* masses = Crew::shared<Mass>();
   auto* ranks = reinterpret_cast<Rank*>(masses + block_threads());
   masses[thread_index()] = mass;
   ranks[thread_index()] = own;
   const int count = count_in_block(own != 0);
-  if (own != 0) {
+  const int warps = crew.blocks() * block_threads() / kWarp;
+#pragma unroll 1
+  for (int i = warp_index() * crew.blocks() + crew.block(); i < count; i += warps) {
     Mass before = 0;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) before += ranks[i] > own ? masses[i] : 0;
-    if (bin.rest - before < mass) Crew::header().cut = own;
+#pragma unroll 2
+    for (int other = lane_index(); other < count; other += kWarp)
+      before += ranks[other] > ranks[i] ? masses[other] : 0;
+    before = reduce_lanes(before, Plus{});
+    if (bin.rest - before >= masses[i] || lane_index() >= crew.blocks()) continue;
+    *(crew.blocks() == 1 ? &Crew::header().cut : in_cluster_block(&Crew::header().cut, lane_index())) =
+        ranks[i];
   }
-  __syncthreads();
+  crew.sync();
   return static_cast<Rank>(Crew::header().cut);
 }
 
@@ -177,8 +182,10 @@ __global__ void __launch_bounds__(most_crew_threads(Row::kForm))
   }
   const Probabilities<C> probabilities(options, peak, args.peak_mass);
   typename Row::Rank floor = 0;
-  if (options.top_k < args.columns)
+  if (options.top_k < args.columns) {
     floor = find_cut(crew, row, floor, FirstFew{static_cast<Mass>(options.top_k), 0}).lowest;
+    crew.sync();
+  }
   if (options.top_p < 1) floor = find_nucleus(crew, row, floor, probabilities);
   draw_from_row(crew, row, floor, probabilities, give);
 }

@@ -57,13 +57,27 @@ class Shortlist {
   }
 
   /// Gives thread i of every block the i-th of the ranks between two, in no order, or 0 past the last. There
-  /// are no more than the threads and the capacity, and nothing was listed before. The leader must not end
+  /// are no more than the threads and the capacity, and nothing was listed before. No block may end
   /// before the crew's next sync.
   [[nodiscard]] EAVES_DEVICE Rank share_out(Rank lowest, Rank highest) const {
-    append<2>(first_ + thread_index(), last_, block_threads(), lowest, highest);
+    // Each block lists its own, since an atomic in another block takes a round trip.
+    uint32_t* length = &Crew::header().listed;
+    append_to<2>(length, list(), first_ + thread_index(), last_, block_threads(), lowest, highest);
     crew_.sync();
-    const bool listed = static_cast<uint32_t>(thread_index()) < *crew_.in_leader(&Crew::header().listed);
-    return listed ? crew_.in_leader(list())[thread_index()] : 0;
+    const auto place = static_cast<uint32_t>(thread_index());
+    if (crew_.blocks() == 1) return place < *length ? list()[place] : 0;
+    const uint32_t ends =
+        running_sum(lane_index() < crew_.blocks() ? *in_cluster_block(length, lane_index()) : 0);
+    int owner = 0;
+    uint32_t start = 0;
+#pragma unroll
+    for (int step = kMostCrewBlocks; step > 0; step /= 2) {
+      const uint32_t end = __shfl_sync(kWholeWarp, ends, owner + step - 1);
+      if (end > place) continue;
+      owner += step;
+      start = end;
+    }
+    return owner < crew_.blocks() ? in_cluster_block(list(), owner)[place - start] : 0;
   }
 
  private:
@@ -156,10 +170,15 @@ class Shortlist {
 
   /// The order of arrival varies, but the list is sorted afterwards.
   template <int Unroll>
-  EAVES_DEVICE void append(Column first, Column last, int step, Rank floor, Rank ceiling = ~Rank{0}) const {
+  EAVES_DEVICE void append(Column first, Column last, int step, Rank floor) const {
+    append_to<Unroll>(crew_.in_leader(&Crew::header().listed), crew_.in_leader(list()), first, last, step,
+                      floor, ~Rank{0});
+  }
+
+  template <int Unroll>
+  EAVES_DEVICE void append_to(uint32_t* length, Rank* ranks, Column first, Column last, int step, Rank floor,
+                              Rank ceiling) const {
     floor = std::max(floor, Rank{1});
-    uint32_t* length = crew_.in_leader(&Crew::header().listed);
-    Rank* ranks = crew_.in_leader(list());
     const auto capacity = static_cast<uint32_t>(crew_.plan.capacity);
     each_pack<Unroll>(row_, first, last, step, [&](const auto& values, Column column) {
       Rank found[Row::kLength];

@@ -77,7 +77,8 @@ __global__ void __launch_bounds__(kShortRowThreads) top_k_by_warps(const __grid_
     each_pack<1>(row, pack, pack + 1, 1, [&](const auto& values, auto column) {
 #pragma unroll
       for (int i = 0; i < Row::kLength; ++i) {
-        ranks[p][i] = Rank{Row::key_of(values[i])} << kKeyShift | (~(column + i) & (kColumns - 1));
+        const Rank key = Rank{Row::whole_key_of(values[i])} << kKeyShift;
+        ranks[p][i] = (key & ~Rank{kColumns - 1}) | (~(column + i) & (kColumns - 1));
       }
     });
   }
