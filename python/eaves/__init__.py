@@ -6,6 +6,9 @@ float32 (float64 for float64 data), and rounded once. Bad input raises TypeError
 is written.
 """
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from eaves import _native, distributed
 from eaves._blas import axpy, dot, gemv, nrm2, scal
 from eaves._decoder import decode_attention, rms_norm, swiglu
@@ -86,3 +89,10 @@ __all__ = [
     "take",
     "top_k",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The modules that import PyTorch load at first use."""
+    if name in ("nn", "transformers"):
+        return _importlib.import_module(f"eaves.{name}")
+    raise AttributeError(f"module 'eaves' has no attribute {name!r}")
