@@ -10,18 +10,8 @@ import pytest
 import eaves
 
 ROOT = Path(__file__).parents[2]
-FAMILY_PAGES = [
-    "move",
-    "sum",
-    "softmax",
-    "rope",
-    "rope_frequencies",
-    "blas",
-    "linear",
-    "select",
-    "decoder",
-    "training",
-]
+FAMILY_PAGES = "move sum softmax rope rope_frequencies blas linear select decoder training finetuning"
+FOR_PYTORCH = {"nn": ["linear_cross_entropy"], "transformers": ["patch", "unpatch"]}
 PUBLIC = {
     eaves: """Quantized RopeFrequencies add append_kv axpy column_sum concat copy cross_entropy
         decode_attention dequantize distributed dot expert_linear geglu geglu_backward gemv layer_norm
@@ -57,19 +47,22 @@ def spelled(function):
 
 def test_the_public_names():
     for owner in (eaves, eaves.Quantized, eaves.RopeFrequencies):
-        assert [name for name in dir(owner) if not name.startswith("_")] == PUBLIC[owner].split()
+        names = [name for name in dir(owner) if not name.startswith("_") and name not in FOR_PYTORCH]
+        assert names == PUBLIC[owner].split()
     for module in (eaves, eaves.distributed):
         assert module.__all__ == PUBLIC[module].split()
+    assert {name: getattr(eaves, name).__all__ for name in FOR_PYTORCH} == FOR_PYTORCH
 
 
 def test_the_manual_has_every_signature():
-    manual = "".join(page(f"docs/{name}") for name in [*FAMILY_PAGES, "python"])
+    manual = "".join(page(f"docs/{name}") for name in [*FAMILY_PAGES.split(), "python"])
     members = [getattr(owner, name) for owner, names in PUBLIC.items() for name in names.split()]
+    members += [getattr(getattr(eaves, owner), name) for owner, names in FOR_PYTORCH.items() for name in names]
     signatures = [spelled(member) for member in members if callable(member)]
     assert [text for text in signatures if not re.search(f"[`.]{re.escape(text)}`", manual)] == []
 
 
-@pytest.mark.parametrize("name", FAMILY_PAGES)
+@pytest.mark.parametrize("name", FAMILY_PAGES.split())
 def test_the_examples_of_a_family(name):
     assert examples(f"docs/{name}")
     for example in examples(f"docs/{name}"):
