@@ -1,8 +1,9 @@
 """The parts of a decoder layer. Each reads its own weights, and knows how the architectures differ in it."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +31,21 @@ class Batch:
     """None where each sequence has one token."""
     scored: Tensor | None
     """The tokens whose logits are wanted, or None for all."""
+    buffers: dict[object, tuple[Tensor, ...]] = field(default_factory=dict)
+
+    def buffer(self, like: Tensor, *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """A matrix with a row for each token, then its parts side by side, each with rows of its own shape.
+
+        Layers share it, since on the CPU making the views anew takes a tenth of a small model's step.
+        """
+        if shapes not in self.buffers:
+            widths = list(map(math.prod, shapes))
+            whole = like.new_empty(len(self.tokens), sum(widths))
+            self.buffers[shapes] = (
+                whole,
+                *map(Tensor.unflatten, whole.split(widths, 1), [1] * len(shapes), shapes),
+            )
+        return self.buffers[shapes]
 
 
 def is_gemma(config: Config) -> bool:
@@ -48,6 +64,7 @@ class Attention:
         rows = {
             f"{name}.{part}_proj": heads * self.head_dim for part, heads in zip("qkv", self.heads, strict=True)
         }
+        self.shapes = [(heads, self.head_dim) for heads in self.heads]
         biased = kind != "qwen2" and bool(config.get("attention_bias"))
         self.qkv = load.linear(rows, hidden, biased or kind == "qwen2")
         self.o = load.linear({f"{name}.o_proj": hidden}, self.heads[0] * self.head_dim, biased)
@@ -64,23 +81,26 @@ class Attention:
     def __call__(
         self, x: Tensor, batch: Batch, cache: tuple[Tensor, Tensor], window: int | None, spans: Spans
     ) -> Tensor:
-        q, k, v = self.qkv(x).view(len(x), -1, self.head_dim).split_with_sizes(self.heads, 1)
+        packed, q, k, v = batch.buffer(x, *self.shapes)
+        self.qkv(x, out=packed)
         for norm, heads in zip(self.norms, (q, k), strict=False):
             norm(heads, out=heads)
         for span, frequencies in spans:
             arrays = q, k, v, batch.positions, batch.slots
             queries, keys, values, positions, slots = arrays if len(spans) == 1 else (it[span] for it in arrays)
             eaves.rope_append(queries, keys, values, frequencies, positions, *cache, slots, out=queries)
-        attended, _ = eaves.decode_attention(
+        joined_heads, attended = batch.buffer(x, self.shapes[0])
+        eaves.decode_attention(
             q,
             *cache,
             batch.lengths,
             page_table=batch.page_table,
             query_offsets=batch.query_offsets,
             window=window,
+            out=(attended, None),
             **self.options,
         )
-        return self.o(attended.view(len(x), -1))
+        return self.o(joined_heads)
 
 
 def gate_of(config: Config) -> Callable[..., Tensor]:
@@ -98,13 +118,15 @@ def gate_of(config: Config) -> Callable[..., Tensor]:
 class Mlp:
     def __init__(self, config: Config, load: Loader, name: str, hidden: int) -> None:
         gate = load.placed(load.weights.matrix(f"{name}.gate_proj", None, hidden))
-        inner = gate.shape[0]
+        self.inner = inner = gate.shape[0]
         self.gate_up = Linear([gate, load.placed(load.weights.matrix(f"{name}.up_proj", inner, hidden))])
         self.down = load.linear({f"{name}.down_proj": hidden}, inner)
         self.gate = gate_of(config)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gate(*self.gate_up(x).chunk(2, -1)))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        packed, gate, up = batch.buffer(x, (self.inner,), (self.inner,))
+        self.gate_up(x, out=packed)
+        return self.down(self.gate(gate, up))
 
 
 def qwen_experts(load: Loader, name: str, count: int, hidden: int) -> tuple[Linear, Linear]:
@@ -156,7 +178,7 @@ class Experts:
         )
         self.gate = gate_of(config)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, _batch: Batch) -> Tensor:
         scores = eaves.linear(x, self.router, self.bias, dtype=torch.float32)
         if self.mix_sums_to_one:
             best, experts = eaves.top_k(scores, self.chosen)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -114,15 +114,24 @@ class Linear:
 
     def __init__(self, parts: Sequence[Matrix], bias: Tensor | None = None) -> None:
         self.parts = joined(parts)
-        self.widths = [part.shape[-2] for part in self.parts]
-        self.biases = [None] * len(self.parts) if bias is None else list(bias.split(self.widths, -1))
+        widths = [part.shape[-2] for part in self.parts]
+        self.biases = [None] * len(self.parts) if bias is None else list(bias.split(widths, -1))
 
-    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self.side_by_side(lambda part, bias: eaves.linear(x, part, bias, dtype=dtype))
+    def __call__(self, x: Tensor, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
+        return self.side_by_side(eaves.linear, x, out=out, dtype=dtype)
 
     def of_experts(self, x: Tensor, experts: Tensor, mix: Tensor | None = None) -> Tensor:
-        return self.side_by_side(lambda part, bias: eaves.expert_linear(x, part, experts, bias, mix=mix))
+        return self.side_by_side(eaves.expert_linear, x, experts, mix=mix)
 
-    def side_by_side(self, product: Callable[[Matrix, Tensor | None], Tensor]) -> Tensor:
-        results = [product(part, bias) for part, bias in zip(self.parts, self.biases, strict=True)]
-        return results[0] if len(results) == 1 else eaves.concat(results, -1)
+    def side_by_side(
+        self,
+        product: Callable[..., Tensor],
+        x: Tensor,
+        *experts: Tensor,
+        out: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        if len(self.parts) == 1:
+            return product(x, self.parts[0], *experts, self.biases[0], out=out, **options)
+        pairs = zip(self.parts, self.biases, strict=True)
+        return eaves.concat([product(x, part, *experts, bias, **options) for part, bias in pairs], -1, out=out)

@@ -66,10 +66,12 @@ class CachedModel:
         self.model, self.device = model, model.embedding.device
         self.windows = layer_windows(model.config, longest)
         self.rotation = Rotation(model.config, longest)
-        shapes = [
-            (2, pages, PAGE, layer.attention.heads[1], layer.attention.head_dim) for layer in model.layers
-        ]
-        self.caches = [(keys, values) for keys, values in map(model.embedding.new_zeros, shapes)]
+        self.caches = []
+        for layer in model.layers:
+            # Within a page each head's tokens lie together, which the CPU reads faster.
+            heads, head_dim = layer.attention.shapes[1]
+            keys, values = model.embedding.new_zeros(2, pages, heads, PAGE, head_dim).transpose(2, 3)
+            self.caches.append((keys, values))
 
     def logits(self, batch: Batch, spans: list[Spans]) -> Tensor:
         """Adds the batch to the cache, and gives float32 logits for its scored tokens."""
@@ -86,7 +88,7 @@ class CachedModel:
             residual = stream
             if layer.after_attention is not None:
                 update = layer.after_attention(update)
-            update = layer.mlp(layer.before_mlp(update, residual=residual))
+            update = layer.mlp(layer.before_mlp(update, residual=residual), batch)
             if layer.after_mlp is not None:
                 update = layer.after_mlp(update)
         x = model.norm(update, residual=residual)
