@@ -117,9 +117,9 @@ def gate_of(config: Config) -> Callable[..., Tensor]:
 
 class Mlp:
     def __init__(self, config: Config, load: Loader, name: str, hidden: int) -> None:
-        gate = load.placed(load.weights.matrix(f"{name}.gate_proj", None, hidden))
+        gate = load.weights.matrix(f"{name}.gate_proj", None, hidden)
         self.inner = inner = gate.shape[0]
-        self.gate_up = Linear([gate, load.placed(load.weights.matrix(f"{name}.up_proj", inner, hidden))])
+        self.gate_up = Linear(load.all_placed([gate, load.weights.matrix(f"{name}.up_proj", inner, hidden)]))
         self.down = load.linear({f"{name}.down_proj": hidden}, inner)
         self.gate = gate_of(config)
 

@@ -87,6 +87,17 @@ class Loader:
         exact = matrix.to(device, matrix.dtype if matrix.itemsize > 1 else self.weights.dtype)
         return eaves.quantize(exact, code, (1, columns or matrix.shape[-1]), scale_dtype=scale_dtype)
 
+    def all_placed(self, matrices: Sequence[Matrix]) -> list[Matrix]:
+        """Plain ones go straight to their rows of one matrix: freed copies would leave holes in the heap."""
+        plain = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+        if self.format is not None or len(plain) < len(matrices):
+            return list(map(self.placed, matrices))
+        rows, weights = list(map(len, plain)), self.weights
+        whole = torch.empty(sum(rows), plain[0].shape[1], dtype=weights.dtype, device=weights.device)
+        for part, matrix in zip(whole.split(rows), plain, strict=True):
+            part.copy_(matrix)
+        return [whole]
+
     def plain(self, layer: str, *shape: int | None) -> Tensor:
         """A copy in floats, whatever the format."""
         matrix = Loader(self.weights).placed(self.weights.matrix(layer, *shape))
@@ -101,7 +112,7 @@ class Loader:
 
     def linear(self, rows: dict[str, int | None], columns: int, biased: bool = False) -> "Linear":
         """Joins layers, which are given by name with their numbers of rows."""
-        parts = [self.placed(self.weights.matrix(layer, count, columns)) for layer, count in rows.items()]
+        parts = self.all_placed([self.weights.matrix(layer, count, columns) for layer, count in rows.items()])
         if not biased:
             return Linear(parts)
         return Linear(
