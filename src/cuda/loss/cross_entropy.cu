@@ -155,14 +155,16 @@ struct CrossEntropyWithGradient : CrossEntropy<C> {
       return chunk.write(kGradient, values);
     }
     const int hit = chunk.find(row.column);
+    // Given k == hit, the compiler would index the values, and move them to local memory for that.
+    const auto is_hit = [hit](int k) { return ((1U << hit) & (1U << k)) != 0; };
     if (hit >= 0) {
       C score = 0;
-      chunk.each([&](int k) { score = k == hit ? values[k] : score; });
+      chunk.each([&](int k) { score += is_hit(k) ? values[k] : 0; });
       *row.loss = this->loss_of(score, row.state);
     }
     const C peak = row.state.softmax.partial.peak;
     chunk.each([&](int k) { values[k] = std::fma(fast_exp(values[k] - peak), row.factor, -row.even_share); });
-    if (hit >= 0) chunk.each([&](int k) { values[k] -= k == hit ? row.weight * (1 - this->smoothing) : 0; });
+    if (hit >= 0) chunk.each([&](int k) { values[k] -= is_hit(k) ? row.weight * (1 - this->smoothing) : 0; });
     if (this->cap > 0) {
       // 1 - tanh^2 would cancel far from zero.
       chunk.visit(kLogits, [&](int k, C logit) {
