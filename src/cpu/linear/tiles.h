@@ -69,6 +69,14 @@ HWY_NOINLINE HWY_FLATTEN void expand_tile(const WeightTile& given, int64_t begin
   }
 }
 
+/// GCC would fold the vector's load into each use, and so run out of loads before multiplications.
+template <class V>
+HWY_INLINE void keep_in_register([[maybe_unused]] V& vector) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  asm("" : "+v"(vector.raw));
+#endif
+}
+
 /// Adds columns [begin, end) to totals[Set][kGroup], which are vectors. x is in the decoder's order, and padded
 /// with zeros to a whole step.
 template <class Decoder, int Set, class C = Decoder::C>
@@ -94,14 +102,15 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const WeightTile& given, int64_t beg
       HWY_UNROLL(4)
       for (int row = 0; row < kGroup; ++row) {
         prefetch(ahead.start, row * ahead.stride);
-        Decoder::decode(
-            place_of(row), Whole{}, scales_of<Decoder>(tile, row, step), [&](int v, Vec<C> weights) {
-              HWY_UNROLL(4)
-              for (int n = 0; n < Set; ++n) {
-                Vec<C>& sum = sums[n * kGroup + row];
-                sum = hn::MulAdd(weights, load<C>(x[n] + (step * Decoder::kVectors + v) * kLanes<C>), sum);
-              }
-            });
+        const auto add_vector = [&](int v, Vec<C> weights) {
+          if constexpr (Set > 1 && std::is_same_v<Decoder, Floats<C>>) keep_in_register(weights);
+          HWY_UNROLL(4)
+          for (int n = 0; n < Set; ++n) {
+            Vec<C>& sum = sums[n * kGroup + row];
+            sum = hn::MulAdd(weights, load<C>(x[n] + (step * Decoder::kVectors + v) * kLanes<C>), sum);
+          }
+        };
+        Decoder::decode(place_of(row), Whole{}, scales_of<Decoder>(tile, row, step), add_vector);
       }
       ahead.start += ahead.pace;
     };
