@@ -10,9 +10,12 @@ namespace {
 constexpr int kRun = 8;
 constexpr int kThreads = 256;
 constexpr int kDense = CodingProblem::kDense;
-/// The runs that a thread holds while its team finds their block's scale.
-constexpr int kHeldRuns = 4;
-constexpr int kMaxTeam = 512;
+/// The runs that a team holds at most while it finds their block's scale.
+constexpr int kMaxHeldRuns = 2048;
+/// From so many elements on, a warp's loads stay whole lines when each thread takes twice the runs.
+constexpr int kLongBlock = 512;
+/// The rows that a thread restores, which share the work of finding their place.
+constexpr int kRestoredRows = 4;
 /// What a warp measures of a block that no team can hold.
 constexpr int kPieceElements = 4096;
 
@@ -75,18 +78,22 @@ __global__ void __launch_bounds__(kThreads) dequantize_runs(const __grid_constan
   const int64_t column = at.column * kRun;
   begin_kernel();
   if (index >= args.count) return;
-  auto values = restore_codes<C, kRun>(at.weight, args.reader, at.row, column);
   const C factor = at.weight.factor_as<C>();
+  const int count = at_most(at.weight.columns - column, kRun);
+  const int64_t end = std::min((at.row + 1) * kRestoredRows, int64_t{at.weight.rows});
+#pragma unroll 1
+  for (int64_t row = at.row * kRestoredRows; row < end; ++row) {
+    auto values = restore_codes<C, kRun>(at.weight, args.reader, row, column);
 #pragma unroll
-  for (C& value : values) value *= factor;
-  const auto write = [&]<class T>(std::type_identity<T>) {
-    store_run(at.dense, args.dense_aligned, at.row, column, narrow<T>(values),
-              at_most(at.weight.columns - column, kRun));
-  };
-  if constexpr (std::is_same_v<C, double>) {
-    write(std::type_identity<double>{});
-  } else {
-    switch_float<C>(at.dense.type, write);
+    for (C& value : values) value *= factor;
+    const auto write = [&]<class T>(std::type_identity<T>) {
+      store_run(at.dense, args.dense_aligned, row, column, narrow<T>(values), count);
+    };
+    if constexpr (std::is_same_v<C, double>) {
+      write(std::type_identity<double>{});
+    } else {
+      switch_float<C>(at.dense.type, write);
+    }
   }
 }
 
@@ -96,7 +103,9 @@ EAVES_DEVICE float quotient_of(double x, double step) {
   return quotient == quotient ? before_narrowing(quotient) : 0;
 }
 
-/// The same from the exact remainder, for a step that is far from the ends of f32's range.
+EAVES_DEVICE bool is_moderate(float step) { return step > 0x1p-60F && step < 0x1p60F; }
+
+/// The same from the exact remainder, for a moderate step.
 EAVES_DEVICE float quotient_of(float x, float step, float inverse) {
   const float estimate = fabsf(x) * inverse;
   const float nearest = fmaf(fmaf(-estimate, step, fabsf(x)), inverse, estimate);
@@ -156,11 +165,16 @@ EAVES_DEVICE void store_scale(const Position& block, uint32_t bits) {
 struct HeldArgs : CodingArgs {
   Teams teams;
   SmallDivisor runs_per_row;
+  /// Whether they are f32, with a factor of 1.
+  bool plain_scales;
 };
 
-/// A team holds a whole block of aligned runs, so x is read once. Only bf16 fits in 64 registers.
-template <class T>
-__global__ void __launch_bounds__(kMaxTeam, std::is_same_v<T, bf16> ? 2 : 1)
+/// A team holds a whole block of aligned runs, so x is read once. Only bf16 can spare registers for
+/// more blocks.
+template <class T, int Runs>
+__global__ void __launch_bounds__(kMaxHeldRuns / Runs, !std::is_same_v<T, bf16> ? 1
+                                                       : Runs == 4              ? 2
+                                                                                : 3)
     quantize_held(const __grid_constant__ HeldArgs args) {
   const Teams& teams = args.teams;
   const int64_t index = block_index() * teams.count() + teams.team();
@@ -172,7 +186,7 @@ __global__ void __launch_bounds__(kMaxTeam, std::is_same_v<T, bf16> ? 2 : 1)
   const int runs = at_most((args.weight.columns - first_column) / kRun, args.runs_per_row.value());
   const auto for_each_run = [&](const auto& body) {
 #pragma unroll
-    for (int i = 0; i < kHeldRuns; ++i) {
+    for (int i = 0; i < Runs; ++i) {
       const auto [row, run] = args.runs_per_row.divide(teams.member() + i * teams.size());
       if (row < rows && run < runs) body(i, row, run * kRun);
     }
@@ -180,7 +194,7 @@ __global__ void __launch_bounds__(kMaxTeam, std::is_same_v<T, bf16> ? 2 : 1)
   const T* x = reinterpret_cast<const T*>(block.dense.at(first_row, first_column));
   begin_kernel();
 
-  Pack<T, kRun> held[kHeldRuns] = {};
+  Pack<T, kRun> held[Runs] = {};
   for_each_run(
       [&](int i, int row, int column) { held[i] = load<T, kRun>(x + row * args.dense.row_stride + column); });
   float peak = 0;
@@ -192,13 +206,18 @@ __global__ void __launch_bounds__(kMaxTeam, std::is_same_v<T, bf16> ? 2 : 1)
   peak = teams.reduce(
       peak, [](float a, float b) { return max_or_nan(a, b); }, reinterpret_cast<float*>(dynamic_shared()));
   if (rows == 0) return;
-  const StoredScale scale = scale_of(block.weight, peak);
+  // The usual scale needs no arithmetic in f64.
+  float short_step = peak / top_of(args.weight.code);
+  StoredScale scale{std::bit_cast<uint32_t>(short_step), short_step};
+  if (!args.plain_scales || !is_moderate(short_step)) {
+    scale = scale_of(block.weight, peak);
+    const double step = block.weight.factor_as<double>() * scale.value;
+    short_step = static_cast<float>(step) == step ? static_cast<float>(step) : 0;
+  }
   if (teams.member() == 0) store_scale(block, scale.bits);
-  const double step = block.weight.factor_as<double>() * scale.value;
-  const auto short_step = static_cast<float>(step);
   Weight target = block.weight;
   target.values.data = target.values.at(first_row, first_column >> (codes_per_byte(target.code) - 1));
-  if (short_step == step && short_step > 0x1p-60F && short_step < 0x1p60F) {
+  if (is_moderate(short_step)) {
     const float inverse = 1 / short_step;
     for_each_run([&](int i, int row, int column) {
       auto quotients = widen(held[i]);
@@ -209,6 +228,7 @@ __global__ void __launch_bounds__(kMaxTeam, std::is_same_v<T, bf16> ? 2 : 1)
     return;
   }
   // Too rare to unroll, which means reading x again.
+  const double step = block.weight.factor_as<double>() * scale.value;
 #pragma unroll 1
   for (int i = teams.member(); i < rows * runs; i += teams.size()) {
     const int row = i / runs;
@@ -297,7 +317,7 @@ Grid grid_for(int64_t threads) { return {ceil_div<int64_t>(threads, kThreads), k
 }  // namespace
 
 void run(const DequantizeProblem& problem, const Queue& queue) {
-  const CodingArgs args(problem, {1, kRun});
+  const CodingArgs args(problem, {kRestoredRows, kRun});
   launch(problem.dense.type == DType::f64 ? dequantize_runs<double> : dequantize_runs<float>,
          grid_for(args.count), queue, args);
 }
@@ -306,20 +326,25 @@ void run(const QuantizeProblem& problem, const Queue& queue) {
   const Block size = problem.weight.block;
   const CodingArgs blocks(problem, size);
   const int64_t elements = size.rows * size.columns;
-  const int largest_team = std::min(kMaxTeam, queue.info().max_threads);
+  // Finding a block and its scale takes as many instructions as encoding four runs, so threads take more if
+  // they can.
+  const int runs_each = problem.dense.width == 2 && elements >= kLongBlock ? 8 : 4;
+  const int largest_team = std::min(kMaxHeldRuns / runs_each, queue.info().max_threads);
   // Eight bytes of codes, or four, are all that a store needs.
   const Plane& codes = problem.weight.values;
   const int run_bytes = kRun / codes_per_byte(problem.weight.code);
   const bool whole_runs = blocks.dense_aligned && (size.columns | problem.weight.columns) % kRun == 0 &&
                           codes.column_stride == 1 && misalignment(codes.data, run_bytes) == 0 &&
                           (codes.row_stride | matrix_strides(problem, Weight::kValues)) % run_bytes == 0;
-  if (whole_runs && problem.dense.type != DType::f64 && elements <= largest_team * kHeldRuns * kRun) {
-    const int team = power_of_two(ceil_div<int64_t>(elements, kHeldRuns * kRun), 1, largest_team);
+  if (whole_runs && problem.dense.type != DType::f64 && elements <= largest_team * runs_each * kRun) {
+    const int team = power_of_two(ceil_div<int64_t>(elements, runs_each * kRun), 1, largest_team);
     const int threads = std::max(team, kThreads / 2);
     const Grid grid{ceil_div<int64_t>(blocks.count, threads / team), threads, threads * kWidth<float>};
     with_type<f16, bf16, float>(problem.dense.type, [&]<class T>(std::type_identity<T>) {
-      launch(quantize_held<T>, grid, queue,
-             {blocks, Teams::of(threads, team, true), SmallDivisor(size.columns / kRun)});
+      const Factor& factor = problem.weight.factor;
+      launch(runs_each == 4 ? quantize_held<T, 4> : quantize_held < T, sizeof(T) == 2 ? 8 : 4 >, grid, queue,
+             {blocks, Teams::of(threads, team, true), SmallDivisor(size.columns / kRun),
+              problem.weight.scales.type == DType::f32 && factor.data == nullptr && factor.value == 1});
     });
     return;
   }
