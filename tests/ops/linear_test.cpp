@@ -135,6 +135,20 @@ TEST(Linear, CutsNeitherCodesNorScalesToTheRangeOfX) {
   }
 }
 
+TEST(Linear, KeepsEveryBitOfAWideX) {
+  Case c;
+  const Values sizes{0x1.FFFFFEp127, -0x1.234566p0, 0x1.FFFFFEp-110, kInf};
+  const Array x = c.input("x", f32, {std::ssize(sizes), 16});
+  x.fill(0);
+  x.select(1, 5).assign(sizes);
+  const Array codes = c.given("codes", e4m3, {1, 16}, Values(16, 1));
+  const Array scales = c.given("scales", f32, {1, 1}, {1});
+  const Array out = c.output("out", f32, {std::ssize(sizes), 1});
+  const Quantized weight{.codes = codes.in(), .scales = scales.in(), .code = Code::e4m3, .block = {1, 16}};
+  c.run([&](const Context& context) { linear(x.in(), weight, out.out(), {}, context); });
+  c.expect(out, sizes);
+}
+
 TEST(Linear, KeepsNanToItsOwnRowAndOutput) {
   for (const DType type : {f16, bf16, f32}) {
     for (const Code code : kCodes) {

@@ -7,9 +7,6 @@
 
 namespace eaves::cuda {
 
-/// Keeps the optimiser from working out earlier what depends on the value.
-EAVES_DEVICE int opaque(int value) { return static_cast<int>(settled(int64_t{value})); }
-
 EAVES_DEVICE void wait_for_oldest_stage(int stages) {
   static_assert(kMaxLinearStages == 4);
   if (stages == 2) wait_copies<0>();
@@ -21,31 +18,30 @@ template <class Format, int XTiles>
 EAVES_DEVICE auto sum_slice(const LinearArgs& args, const BlockTile& tile, const WarpPlace& warp, int x_rows) {
   constexpr int kTiles = weight_tiles_for(XTiles);
   const LinearPlan& plan = args.plan;
-  std::byte* const stages = dynamic_shared() + plan.stages_offset;
-  auto* const table = reinterpret_cast<uint32_t*>(dynamic_shared() + plan.tables_offset) +
-                      thread_index() / kWarp * kTiles * kWeightTileRows * Format::kChunk.table_words;
   ChunkCopier<Format, kTiles> copier(args, tile, warp, x_rows);
-  ScaleTable<Format, kTiles> scales(args, tile, warp, table);
-  typename Format::template Sums<XTiles> sums;
+  ScaleTable<Format, XTiles> scales(args, tile, warp);
+  using Sums = Format::template Sums<XTiles>;
+  Sums sums;
+  const int weights = opaque(copier.weights() + Sums::weight_offset());
+  const int x = opaque(copier.x() + Sums::x_offset(x_rows));
   begin_kernel();
   if (plan.steps > 0) scales.fetch();
   // The first rounds only fill the pipeline.
-  const int last_stage = (plan.stages - 1) * plan.stage_bytes;
-  int stage = 0;
+  const int last_stage = plan.stages_offset + (plan.stages - 1) * plan.stage_bytes;
+  int stage = plan.stages_offset;
 #pragma unroll 1
   for (int step = 1 - plan.stages; step < plan.steps; ++step) {
     if (step >= 0) {
       wait_for_oldest_stage(plan.stages);
       __syncthreads();
     }
-    if (const int ahead = step + plan.stages - 1; ahead < plan.steps) copier.start(stages + stage, ahead);
+    if (const int ahead = step + plan.stages - 1; ahead < plan.steps)
+      copier.start(dynamic_shared() + stage, ahead);
     commit_copies();
-    stage = stage == last_stage ? 0 : stage + plan.stage_bytes;
+    stage = stage == last_stage ? plan.stages_offset : stage + plan.stage_bytes;
     if (step < 0) continue;
     if (step == plan.admit_step) admit_next_kernel();
-    scales.publish();
-    scales.fetch();
-    sums.add({stages + stage + copier.weights(), stages + stage + copier.x(), x_rows, table});
+    sums.add({dynamic_shared() + stage + weights, dynamic_shared() + stage + x, x_rows, scales.advance(step)});
   }
   return sums.finish();
 }

@@ -5,6 +5,7 @@
 #include "core/axes.h"
 #include "cuda/backend.h"
 #include "cuda/linear/kernel.cuh"
+#include "cuda/linear/pieces.cuh"
 
 namespace eaves::cuda {
 
@@ -24,6 +25,8 @@ struct GatherArgs {
   int64_t columns;
   int64_t count;
   Divisor pitch;
+  /// Whether each row becomes its pieces.
+  bool splits;
   Indexer<1> places;
 };
 
@@ -35,8 +38,40 @@ __global__ void __launch_bounds__(kThreads) gather_x(const __grid_constant__ Gat
   begin_kernel();
   admit_next_kernel();
   if (index >= args.count) return;
-  store_as(args.rows, index,
-           column < args.columns ? load_as<double>(args.x, args.places(row)[0] + column * args.x_stride) : 0);
+  const double value =
+      column < args.columns ? load_as<double>(args.x, args.places(row)[0] + column * args.x_stride) : 0;
+  if (!args.splits) return store_as(args.rows, index, value);
+  for (int piece = 0; piece < kPieces; ++piece) {
+    store_value(static_cast<bf16*>(args.rows.data) + (row * kPieces + piece) * args.pitch.value() + column,
+                piece_of(static_cast<float>(value), piece));
+  }
+}
+
+struct JoinArgs {
+  const float* products;
+  Input choices;
+  int64_t experts;
+  Plane bias;
+  Output out;
+  int64_t out_stride;
+  int64_t count;
+  Divisor outputs;
+  Indexer<LinearProblem::kArrays> rows;
+};
+
+__global__ void __launch_bounds__(kThreads) join_pieces(const __grid_constant__ JoinArgs args) {
+  const int64_t index = block_index() * kThreads + thread_index();
+  const auto [row, output] = args.outputs.divide(index);
+  const auto offsets = args.rows(row);
+  begin_kernel();
+  admit_next_kernel();
+  if (index >= args.count) return;
+  float sum =
+      joined_pieces(args.products + row * kPieces * args.outputs.value() + output, args.outputs.value());
+  const int64_t expert = args.choices.data != nullptr ? load_index(args.choices, offsets[kChoice]) : 0;
+  if (args.bias.data != nullptr && expert >= 0 && expert < args.experts)
+    sum += load_as<float>({args.bias.at(expert, output), args.bias.type}, 0);
+  store_as(args.out, offsets[kOut] + output * args.out_stride, sum);
 }
 
 struct MixArgs {
@@ -94,16 +129,22 @@ int group_of(const Weight& weight) {
   return 0;
 }
 
+bool is_packed(const LinearProblem& problem) {
+  const Weight& weight = problem.weight;
+  return WeightReader(weight, problem.expert_strides[Weight::kValues]).aligned &&
+         weight.row_bytes() % kPackBytes == 0;
+}
+
 struct Method {
   LinearKernels kernels;
   bool direct;
 };
 
 /// It must not depend on x's layout or on the number of rows.
-Method method_for(const LinearProblem& problem, const WeightReader& reader) {
+Method method_for(const LinearProblem& problem) {
   const Weight& weight = problem.weight;
   const DType type = weight.values.type;
-  const bool packed = reader.aligned && weight.row_bytes() % kPackBytes == 0;
+  const bool packed = is_packed(problem);
   if (compute_type(problem.x.type, problem.out.type) == DType::f64)
     return {kernels_of<ScalarFormat<double, double>>(), packed && type == DType::f64};
   if (const int group = weight.quantized ? group_of(weight) : 0; !weight.quantized || (packed && group > 0)) {
@@ -127,7 +168,9 @@ int64_t make_dense(Axes<LinearProblem::kArrays>& rows, int array, int64_t pitch,
   return count;
 }
 
-void gather(LinearProblem& problem, DType type, std::optional<Scratch>& memory, const Queue& queue) {
+/// With several `pieces`, each row is followed by room for its others.
+void gather(LinearProblem& problem, DType type, int pieces, std::optional<Scratch>& memory,
+            const Queue& queue) {
   Axes<1> distinct;
   for (int axis = 0; axis < problem.rows.rank; ++axis) {
     if (problem.rows.stride[kX][axis] != 0)
@@ -136,23 +179,25 @@ void gather(LinearProblem& problem, DType type, std::optional<Scratch>& memory, 
   if (distinct.rank == 0) push_axis(distinct, 1, {0});
   const int64_t columns = problem.weight.columns;
   const int64_t pitch = round_up<int64_t>(columns, kPackBytes / size_of(type));
-  const int64_t count = make_dense(problem.rows, kX, pitch, true);
-  const Output rows{memory.emplace(queue, count * pitch * size_of(type)).as<void>(), type};
+  const int64_t count = make_dense(problem.rows, kX, pieces * pitch, true);
+  const Output rows{memory.emplace(queue, count * pieces * pitch * size_of(type)).as<void>(), type};
   launch(gather_x, {ceil_div<int64_t>(count * pitch, kThreads), kThreads}, queue,
-         {problem.x, problem.x_stride, rows, columns, count * pitch, Divisor(pitch), Indexer<1>(distinct)});
+         {problem.x, problem.x_stride, rows, columns, count * pitch, Divisor(pitch), pieces > 1,
+          Indexer<1>(distinct)});
   problem.x = {rows.data, type};
+  problem.x_stride = 1;
 }
 
-void multiply(LinearProblem problem, const Queue& queue) {
+void launch_tiles(LinearProblem problem, const Queue& queue) {
   const Weight& weight = problem.weight;
   const WeightReader reader(weight, problem.expert_strides[Weight::kValues]);
-  const auto [found, direct] = method_for(problem, reader);
+  const auto [found, direct] = method_for(problem);
   std::optional<Scratch> gathered;
   const int x_width = size_of(problem.x.type);
   if (weight.columns > 0 &&
       (problem.x.type != found.x_type || problem.x_stride != 1 || weight.columns * x_width % kPackBytes != 0 ||
        !starts_aligned(problem.x.data, x_width, problem.rows, kX, kPackBytes / x_width))) {
-    gather(problem, found.x_type, gathered, queue);
+    gather(problem, found.x_type, 1, gathered, queue);
   }
   const int64_t row_bytes = direct ? weight.row_bytes() : weight.columns * size_of(found.x_type);
   LinearPlan plan =
@@ -188,6 +233,28 @@ void multiply(LinearProblem problem, const Queue& queue) {
           .expert_strides = problem.expert_strides,
           .row_count = problem.rows.count(),
           .rows = Indexer<LinearProblem::kArrays>(problem.rows)});
+}
+
+void multiply(const LinearProblem& problem, const Queue& queue) {
+  const Weight& weight = problem.weight;
+  const bool splits = problem.x.type == DType::f32 && problem.out.type != DType::f64 && weight.quantized &&
+                      weight.columns > 0 && is_packed(problem) && group_of(weight) > 0;
+  if (!splits) return launch_tiles(problem, queue);
+  LinearProblem pieces = problem;
+  std::optional<Scratch> x;
+  gather(pieces, DType::bf16, kPieces, x, queue);
+  // A weight that is packed has whole packs of x too.
+  push_axis(pieces.rows, kPieces, {weight.columns, 0, 0, 0});
+  const Scratch products(queue,
+                         make_dense(pieces.rows, kOut, weight.rows, false) * weight.rows * sizeof(float));
+  pieces.out = {products.as<float>(), DType::f32};
+  pieces.out_stride = 1;
+  pieces.bias = {};
+  launch_tiles(pieces, queue);
+  const int64_t count = problem.rows.count() * weight.rows;
+  launch(join_pieces, {ceil_div<int64_t>(count, kThreads), kThreads}, queue,
+         {products.as<float>(), problem.choices, problem.experts, problem.bias, problem.out, problem.out_stride,
+          count, Divisor(weight.rows), Indexer<LinearProblem::kArrays>(problem.rows)});
 }
 
 }  // namespace

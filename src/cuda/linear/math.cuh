@@ -10,7 +10,7 @@
 
 namespace eaves::cuda {
 
-/// A warp's part of a stage.
+/// A warp's part of a stage, from where the lane starts to read.
 struct WarpChunk {
   const std::byte* weights;
   const std::byte* x;
@@ -51,7 +51,8 @@ struct TensorFormat {
                                       : Group == 32 || Kind == Code::e2m1                 ? 1 | 2 | 4
                                                                                           : 2;
   static constexpr ChunkFormat kChunk{.x_pitch = 2 * kColumns + 8 * kRun,
-                                      .table_words = kGroups * (kZeros ? 2 : 1),
+                                      .groups = kGroups,
+                                      .zeros = kZeros,
                                       .sum_bytes = sizeof(C),
                                       .x_tile_counts = kXTileCounts};
 
@@ -66,24 +67,33 @@ struct TensorFormat {
   template <int XTiles>
   class Sums {
     static constexpr int kTiles = weight_tiles_for(XTiles);
-    /// The columns of one round of the loop, which is unrolled, and the scales that are loaded together.
+    /// The columns of one round of the loop, which is unrolled, and the scales that are loaded together: at
+    /// least those of 32 columns.
     static constexpr int kRound = std::min(XTiles == 8 && Group < 128 ? 64 : 128, kColumns);
-    static constexpr int kScales = std::min(XTiles == 1 && !kZeros ? 4 : 2, kRound / kGroup);
+    static constexpr int kScales =
+        std::clamp((XTiles == 1 ? 4 : 2) / (kZeros ? 2 : 1), 32 / kGroup, kRound / kGroup);
+    /// Two where the registers allow.
+    static constexpr int kUnrolledRounds = XTiles == 1 || (XTiles == 2 && (!kZeros || Group == 128)) ? 2 : 1;
+    static constexpr int kTableWidth = table_width(kChunk, XTiles);
     using Words = std::array<uint32_t, 4>;
 
    public:
-    EAVES_DEVICE void add(const WarpChunk& chunk) {
+    /// Where the lane reads in its warp's chunks.
+    static EAVES_DEVICE int weight_offset() {
+      return thread_index() % 16 * kChunkPitch + thread_index() % kWarp / 16 * kPackBytes;
+    }
+    static EAVES_DEVICE int x_offset(int rows) {
       const int lane = thread_index() % kWarp;
-      const std::byte* weights = chunk.weights + lane % 16 * kChunkPitch + lane / 16 * kPackBytes;
       const int run = kTrades ? lane % 2 * 2 + lane / 2 % 2 : lane % 4;
       // A single tile has room only for the rows that exist.
-      const int row = std::min(Bits == 16 ? lane % 8 : lane / 4, XTiles == 1 ? chunk.rows - 1 : kXTileRows);
-      const std::byte* x =
-          chunk.x + row * kChunk.x_pitch + (Bits == 16 ? lane / 8 * kPackBytes : run * 2 * kRun);
-#pragma unroll(kTiles == 1 ? 2 : 1)
+      const int row = std::min(Bits == 16 ? lane % 8 : lane / 4, XTiles == 1 ? rows - 1 : kXTileRows);
+      return row * kChunk.x_pitch + (Bits == 16 ? lane / 8 * kPackBytes : run * 2 * kRun);
+    }
+
+    EAVES_DEVICE void add(const WarpChunk& chunk) {
+#pragma unroll kUnrolledRounds
       for (int column = 0; column < kColumns; column += kRound)
-        add_round(weights + column * Bits / 8, x + 2 * column,
-                  chunk.table + lane / 4 * kGroups + column / Group);
+        add_round(chunk.weights + column * Bits / 8, chunk.x + 2 * column, chunk.table + column / Group);
     }
 
     [[nodiscard]] EAVES_DEVICE const TileSums<C, kTiles, XTiles>& finish() const { return totals_; }
@@ -146,9 +156,9 @@ struct TensorFormat {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             if (kGroups == 0 || step % (kScales * kStepsPerGroup) != 0) continue;
-            const uint32_t* entry = table + (2 * i + half) * 8 * kGroups + group;
+            const uint32_t* entry = table + (2 * i + half) * 8 * kTableWidth + group;
             scales[i][half] = load_words<kScales>(entry);
-            if (kZeros) offsets[i][half] = load_words<kScales>(entry + kTiles * kWeightTileRows * kGroups);
+            if (kZeros) offsets[i][half] = load_words<kScales>(entry + kTiles * kWeightTileRows * kTableWidth);
           }
           operands[i][n % 2] = decode(raw[i], step % kStepsPerLoad, offsets[i][0][group % kScales],
                                       offsets[i][1][group % kScales]);
@@ -190,7 +200,7 @@ struct ScalarFormat {
   static constexpr bool kAnyLayout = std::is_same_v<C, W>;
   static constexpr float kUnit = 1;
   static constexpr ChunkFormat kChunk{
-      .x_pitch = kColumns * kWidth<C>, .table_words = 0, .sum_bytes = sizeof(C), .x_tile_counts = 1};
+      .x_pitch = kColumns * kWidth<C>, .groups = 0, .zeros = false, .sum_bytes = sizeof(C), .x_tile_counts = 1};
 
   static EAVES_DEVICE Pack<C> read_pack(const Weight& weight, const WeightReader& reader, int64_t row,
                                         int64_t column) {
@@ -199,16 +209,21 @@ struct ScalarFormat {
 
   template <int XTiles>
   class Sums {
+    static constexpr int N = kLanes<W>;
+    static constexpr int kPacks = kColumns / (4 * N);
+
    public:
+    static EAVES_DEVICE int weight_offset() {
+      return thread_index() % kWarp / 4 * kChunkPitch + thread_index() % 4 * kPacks * kPackBytes;
+    }
+    static EAVES_DEVICE int x_offset(int /*rows*/) { return thread_index() % 4 * kPacks * N * kWidth<C>; }
+
     EAVES_DEVICE void add(const WarpChunk& chunk) {
-      constexpr int N = kLanes<W>;
-      constexpr int kPacks = kColumns / (4 * N);
-      const int lane = thread_index() % kWarp;
       Values<C, N> weights[2][kPacks];
 #pragma unroll
       for (int i = 0; i < 2 * kPacks; ++i) {
-        const auto* row = reinterpret_cast<const W*>(chunk.weights + (i % 2 * 8 + lane / 4) * kChunkPitch);
-        weights[i % 2][i / 2] = widen(load(row + (lane % 4 * kPacks + i / 2) * N));
+        const auto* row = reinterpret_cast<const W*>(chunk.weights + i % 2 * 8 * kChunkPitch);
+        weights[i % 2][i / 2] = widen(load(row + i / 2 * N));
       }
 #pragma unroll
       for (int n = 0; n < kXTileRows; ++n) {
@@ -216,8 +231,7 @@ struct ScalarFormat {
         C sums[2] = {};
 #pragma unroll
         for (int pack = 0; pack < kPacks; ++pack) {
-          const auto x = widen(load<C, N>(reinterpret_cast<const C*>(chunk.x + n * kChunk.x_pitch) +
-                                          (lane % 4 * kPacks + pack) * N));
+          const auto x = widen(load<C, N>(reinterpret_cast<const C*>(chunk.x + n * kChunk.x_pitch) + pack * N));
 #pragma unroll
           for (int i = 0; i < 2 * N; ++i) sums[i % 2] = fma(weights[i % 2][pack][i / 2], x[i / 2], sums[i % 2]);
         }

@@ -57,14 +57,14 @@ int slices_for(const LinearShape& shape, const DeviceInfo& device) {
 
 /// The most weight_warps with which so many blocks share a multiprocessor; 0 or less if none fit.
 int most_weight_warps(const LinearShape& shape, const Choice& choice, int resident, const DeviceInfo& device) {
-  constexpr int kHeaderBytes = 2 << 10;
+  constexpr int kHeaderBytes = 64 * sizeof(RowPlace) + 2 * kLineBytes;
   // A multiprocessor also has the 16 KB that DeviceInfo keeps back for static arrays.
   const int room =
       (resident == 1 ? device.max_shared_bytes : (device.max_shared_bytes + (15 << 10)) / resident) -
       kHeaderBytes;
   const int stages = static_cast<int>(std::min<int64_t>(steps_of(shape, choice), choice.stages));
   const int sums = batch_rows_of(shape, choice) * shape.chunk.sum_bytes;
-  const int per_row = std::max(stages * kChunkPitch, sums) + 4 * shape.chunk.table_words;
+  const int per_row = std::max(stages * kChunkPitch, sums) + table_row_bytes(shape.chunk, choice.x_tiles);
   const int per_slice = std::max(stages * x_slice_bytes_of(shape, choice), 4 * sums);
   return std::min(max_warps_for(choice.x_tiles) / (resident * choice.slice_warps),
                   (room / choice.slice_warps - per_slice) / (choice.warp_rows() * per_row));
@@ -81,8 +81,8 @@ int usable_multiprocessors(const Choice& choice, const DeviceInfo& device) {
   return device.multiprocessors - (choice.cluster() > 2 ? device.multiprocessors / 11 : 0);
 }
 
-/// A rough time in nanoseconds. The costs of few stages and of clusters are those of a plain stream on an H100;
-/// the others are estimates.
+/// A rough time in nanoseconds. The arithmetic is fitted to this kernel on an H100 with its copies left out,
+/// and the cost of a cluster to a plain stream there. The other constants are estimates.
 double cost_of(const LinearShape& shape, const Choice& choice, int resident, const DeviceInfo& device) {
   constexpr double kL2BytesPerNs = 38;  // to one multiprocessor
   constexpr double kBlockGap = 1500;
@@ -100,7 +100,13 @@ double cost_of(const LinearShape& shape, const Choice& choice, int resident, con
   const double l2 = each * steps * choice.slice_warps *
                     (tile_rows * kChunkBytes + x_slice_bytes_of(shape, choice)) / kL2BytesPerNs;
   const double waits = rounds * std::ceil(steps / (choice.stages - 1)) * kLatency;
-  return std::max({memory, l2, waits}) + 0.1 * (l2 + waits) +
+  // Four schedulers share the warps, and one warp alone keeps its scheduler half busy. The warps of a single
+  // block all stall at the same time.
+  const int operands = weight_tiles_for(choice.x_tiles) * shape.chunk.x_pitch / 36;
+  const double turns = std::max(std::ceil(each * choice.weight_warps * choice.slice_warps / 4), 1.7 * rounds);
+  const double arithmetic = turns * steps * (80 + operands * (6 + 5.5 * choice.x_tiles)) *
+                            (std::min<double>(each, resident) > 1 ? 1 : 1.12);
+  return std::max({memory, l2, waits, arithmetic}) + 0.1 * (l2 + waits + arithmetic) +
          kClusterRank * log2_of(choice.cluster()) * rounds + (resident == 1 ? kBlockGap * (rounds - 1) : 0);
 }
 
@@ -159,8 +165,8 @@ LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const Device
   plan.admit_step = std::max(0, plan.steps - choice.stages);
 
   plan.tables_offset = round_up(plan.batch_rows * static_cast<int>(sizeof(RowPlace)) + warps * 4, kPackBytes);
-  plan.stages_offset =
-      round_up(plan.tables_offset + warps * choice.warp_rows() * chunk.table_words * 4, kLineBytes);
+  plan.stages_offset = round_up(
+      plan.tables_offset + warps * choice.warp_rows() * table_row_bytes(chunk, choice.x_tiles), kLineBytes);
   plan.x_offset = warps * choice.warp_rows() * kChunkPitch;
   plan.x_slice_bytes = x_slice_bytes_of(shape, choice);
   plan.stage_bytes = plan.x_offset + choice.slice_warps * plan.x_slice_bytes;

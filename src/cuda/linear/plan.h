@@ -25,8 +25,9 @@ inline constexpr int kMaxLinearStages = 4;
 struct ChunkFormat {
   /// Of one row of x, padding included.
   int x_pitch;
-  /// The scales and zeros of one row of the weight.
-  int table_words;
+  /// The scales of one row of a chunk, and whether there is a zero beside each.
+  int groups;
+  bool zeros;
   int sum_bytes;
   /// The tiles of x that a warp can take, each a bit.
   int x_tile_counts;
@@ -37,6 +38,15 @@ constexpr int weight_tiles_for(int x_tiles) { return x_tiles <= 2 ? 1 : 2; }
 
 /// The sums of two tiles of the weight need more than 128 registers.
 constexpr int max_warps_for(int x_tiles) { return 16 / weight_tiles_for(x_tiles); }
+
+/// The scales of one row in a warp's table. Those of several chunks are fetched together, where each has few.
+constexpr int table_width(const ChunkFormat& chunk, int x_tiles) {
+  return chunk.groups == 0 ? 0 : std::max(chunk.groups, 8 / weight_tiles_for(x_tiles));
+}
+
+constexpr int table_row_bytes(const ChunkFormat& chunk, int x_tiles) {
+  return table_width(chunk, x_tiles) * (chunk.zeros ? 8 : 4);
+}
 
 struct LinearShape {
   ChunkFormat chunk;

@@ -8,6 +8,10 @@
 
 namespace eaves::cuda {
 
+/// Keeps the optimiser from seeing how a value was made. It would work out again at every step what it could
+/// keep, and before the first what only the last needs.
+EAVES_DEVICE int opaque(int value) { return static_cast<int>(settled(int64_t{value})); }
+
 /// A block's part of one matrix.
 struct BlockTile {
   int expert;
@@ -48,16 +52,16 @@ class ChunkCopier {
                               shift);
     };
     const int row = warp.first_row + lane / kPacks;
-    rows_left_ = tile.rows - row;
+    rows_left_ = opaque(tile.rows - row);
     source_ =
         tile.weight(args).values.at(tile.first_row + row, 0) + slice * kChunkBytes + lane % kPacks * kPackBytes;
-    steps_ = steps_within(args.row_bytes / kPackBytes, lane % kPacks, kPacks);
-    target_ = weights() + lane / kPacks * kChunkPitch + lane % kPacks * kPackBytes;
+    steps_ = opaque(steps_within(args.row_bytes / kPackBytes, lane % kPacks, kPacks));
+    target_ = opaque(weights() + lane / kPacks * kChunkPitch + lane % kPacks * kPackBytes);
 
-    x_row_ = (warp.member * kWarp + lane) / kXPacks;
+    x_row_ = opaque((warp.member * kWarp + lane) / kXPacks);
     x_source_ = (slice * kXPacks + lane % kXPacks) * kPackBytes;
-    x_steps_ = steps_within(ceil_div<int64_t>(args.weight.columns, kLanes<X>), lane % kXPacks, kXPacks);
-    x_target_ = x() + x_row_ * Format::kChunk.x_pitch + lane % kXPacks * kPackBytes;
+    x_steps_ = opaque(steps_within(ceil_div<int64_t>(args.weight.columns, kLanes<X>), lane % kXPacks, kXPacks));
+    x_target_ = opaque(x() + x_row_ * Format::kChunk.x_pitch + lane % kXPacks * kPackBytes);
   }
 
   /// Where the warp's chunks lie in a stage.
@@ -103,12 +107,22 @@ class ChunkCopier {
     }
   }
 
+  /// The places of several rows are read before the first copy, which a later read would have to wait for.
   EAVES_DEVICE void copy_x(std::byte* stage, int step) {
+    constexpr int kTogether = Tiles == 1 ? 1 : 5;
     const int row_step = args_.plan.weight_warps.value() * (kWarp / kXPacks);
     std::byte* target = stage + x_target_;
 #pragma unroll 1
-    for (int row = x_row_; row < x_rows_; row += row_step, target += row_step * Format::kChunk.x_pitch)
-      copy_async_padded(target, Batches::places()[row].x + x_source_, step < x_steps_ ? kPackBytes : 0);
+    for (int row = x_row_; row < x_rows_;) {
+      const std::byte* sources[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        sources[i] = Batches::places()[i == 0 ? row : std::min(row + i * row_step, x_rows_ - 1)].x + x_source_;
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i, row += row_step, target += row_step * Format::kChunk.x_pitch) {
+        if (i == 0 || row < x_rows_) copy_async_padded(target, sources[i], step < x_steps_ ? kPackBytes : 0);
+      }
+    }
     x_source_ += static_cast<unsigned>(args_.plan.slices * kXPacks * kPackBytes);
   }
 
@@ -127,93 +141,110 @@ class ChunkCopier {
   int x_target_;
 };
 
-/// Each warp widens its own scales into a table. They are loaded a step ahead, and wait in registers.
-template <class Format, int Tiles>
+/// Each warp widens its own scales into a table. They are loaded a table ahead, and wait in registers.
+template <class Format, int XTiles>
 class ScaleTable {
   static constexpr int kGroups = Format::kGroups;
-  static constexpr int kEntries = Tiles * kWeightTileRows * kGroups;
-  static constexpr int kLoads = ceil_div(kEntries, kWarp);
-  static constexpr int kRowsPerLoad = kWarp / kGroups;
+  static constexpr int kWidth = table_width(Format::kChunk, XTiles);
+  static constexpr int kSteps = kWidth / kGroups;
+  static constexpr int kRows = weight_tiles_for(XTiles) * kWeightTileRows;
+  static constexpr int kRowsPerLoad = kWarp / kWidth;
+  static constexpr int kLoads = kRows / kRowsPerLoad;
 
  public:
-  EAVES_DEVICE ScaleTable(const LinearArgs& args, const BlockTile& tile, const WarpPlace& warp, uint32_t* table)
-      : args_(args), table_(table + thread_index() % kWarp) {
-    const int row = warp.first_row + thread_index() % kWarp / kGroups;
+  EAVES_DEVICE ScaleTable(const LinearArgs& args, const BlockTile& tile, const WarpPlace& warp) : args_(args) {
+    const int lane = thread_index() % kWarp;
+    const int table =
+        args.plan.tables_offset + thread_index() / kWarp * kRows * table_row_bytes(Format::kChunk, XTiles);
+    written_ = opaque(table + lane * 4);
+    read_ = opaque(table + lane / 4 * kWidth * 4);
+    // Rows past the end repeat the last.
+    const int row = std::min(warp.first_row + lane / kWidth, tile.rows - 1);
     const int band = args.block_rows.divide(static_cast<int>(tile.first_row) + row).quotient;
-    const Weight weight = tile.weight(args);
-    rows_left_ = is_needed() ? tile.rows - row : 0;
-    column_ = (tile.first_slice + warp.slice) * Format::kColumns + thread_index() % kGroups * Format::kGroup;
-    scale_row_ = weight.scales.at(band, 0);
-    zero_row_ = weight.zeros.at(band, 0);
+    const int64_t first = band * args.weight.scales.row_stride;
+    last_row_ = opaque(tile.rows - 1 - row);
+    scale_row_ = settled(tile.expert * args.expert_strides[Weight::kScales] + first);
+    zero_row_ = settled(tile.expert * args.expert_strides[Weight::kZeros] + first);
+    const int chunk = lane % kWidth / kGroups * args.plan.slices + tile.first_slice + warp.slice;
+    column_ = chunk * Format::kColumns + lane % kGroups * Format::kGroup;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if constexpr (Format::kZeros) table_[kEntries + i * kWarp] = Format::offset_of(kMiddleNibble);
+      if constexpr (Format::kZeros) entry(kLoads + i) = Format::offset_of(kMiddleNibble);
     }
   }
 
-  /// Loads the next step's.
   EAVES_DEVICE void fetch() {
     const Weight& weight = args_.weight;
     const int block =
         args_.block_columns.divide(std::min(column_, static_cast<int>(weight.columns) - 1)).quotient;
     const int first = block * static_cast<int>(weight.scales.column_stride);
-    column_ += args_.plan.slices * Format::kColumns;
+    column_ += args_.plan.slices * kSteps * Format::kColumns;
     const auto load_all = [&]<class T>(const T* row, uint32_t (&bits)[kLoads]) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (i * kRowsPerLoad < rows_left_) bits[i] = row[first + i * kRowsPerLoad * args_.scale_row_step];
-      }
+      for (int i = 0; i < kLoads; ++i)
+        bits[i] = row[first + std::min(i * kRowsPerLoad, last_row_) * args_.scale_row_step];
     };
-    if (weight.scales.width == 2) {
-      load_all(reinterpret_cast<const std::uint16_t*>(scale_row_), scales_);
-    } else if (weight.scales.width == 1) {
-      load_all(reinterpret_cast<const std::uint8_t*>(scale_row_), scales_);
+    if (weight.scales.width == 1) {
+      load_all(reinterpret_cast<const std::uint8_t*>(weight.scales.data) + scale_row_, scales_);
+    } else if (weight.scales.width == 2) {
+      load_all(reinterpret_cast<const std::uint16_t*>(weight.scales.data) + scale_row_, scales_);
     } else {
-      load_all(reinterpret_cast<const uint32_t*>(scale_row_), scales_);
+      load_all(reinterpret_cast<const uint32_t*>(weight.scales.data) + scale_row_, scales_);
     }
-    if (has_zeros()) load_all(reinterpret_cast<const std::uint8_t*>(zero_row_), zeros_);
+    if (has_zeros()) load_all(reinterpret_cast<const std::uint8_t*>(weight.zeros.data) + zero_row_, zeros_);
   }
 
-  /// Replaces the table with what was last fetched. A barrier must stand between that and the table's last use.
+  /// The lane's first scale for this step. A barrier must stand between one step and the next.
+  EAVES_DEVICE const uint32_t* advance(int step) {
+    const int place = step & (kSteps - 1);
+    if (place == 0) {
+      publish();
+      fetch();
+    }
+    return reinterpret_cast<const uint32_t*>(dynamic_shared() + read_) + place * kGroups;
+  }
+
+ private:
   EAVES_DEVICE void publish() const {
-    if (is_needed()) {
-      switch_scale(args_.weight.scales.type, [&]<class T>(std::type_identity<T>) {
+    uint32_t values[kLoads];
+    switch_scale(args_.weight.scales.type, [&]<class T>(std::type_identity<T>) {
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i)
-          table_[i * kWarp] = std::bit_cast<uint32_t>(scale_value<T>(scales_[i]));
-      });
-      if (has_zeros()) {
+      for (int i = 0; i < kLoads; ++i) values[i] = std::bit_cast<uint32_t>(scale_value<T>(scales_[i]));
+    });
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i) table_[kEntries + i * kWarp] = Format::offset_of(zeros_[i]);
-      }
+    for (int i = 0; i < kLoads; ++i) entry(i) = values[i];
+    if (has_zeros()) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) entry(kLoads + i) = Format::offset_of(zeros_[i]);
     }
     __syncwarp();
   }
 
- private:
-  static EAVES_DEVICE bool is_needed() { return kEntries >= kWarp || thread_index() % kWarp < kEntries; }
+  [[nodiscard]] EAVES_DEVICE uint32_t& entry(int load) const {
+    return reinterpret_cast<uint32_t*>(dynamic_shared() + written_)[load * kWarp];
+  }
   [[nodiscard]] EAVES_DEVICE bool has_zeros() const {
     return Format::kZeros && args_.weight.zeros.data != nullptr;
   }
 
   const LinearArgs& args_;
-  uint32_t* table_;
-  int rows_left_;
+  int written_;
+  int read_;
+  int last_row_;
   int column_;
-  const std::byte* scale_row_;
-  const std::byte* zero_row_;
+  int64_t scale_row_;
+  int64_t zero_row_;
   uint32_t scales_[kLoads] = {};
   uint32_t zeros_[kLoads] = {};
 };
 
-template <class Format, int Tiles>
+template <class Format, int XTiles>
   requires(Format::kGroups == 0)
-class ScaleTable<Format, Tiles> {
+class ScaleTable<Format, XTiles> {
  public:
-  EAVES_DEVICE ScaleTable(const LinearArgs& /*args*/, const BlockTile& /*tile*/, const WarpPlace& /*warp*/,
-                          uint32_t* /*table*/) {}
+  EAVES_DEVICE ScaleTable(const LinearArgs& /*args*/, const BlockTile& /*tile*/, const WarpPlace& /*warp*/) {}
   EAVES_DEVICE void fetch() {}
-  EAVES_DEVICE void publish() const {}
+  EAVES_DEVICE const uint32_t* advance(int /*step*/) { return nullptr; }
 };
 
 /// Asks L2 for what the block would otherwise wait for, one load after another: scales, zeros and bias.
