@@ -53,21 +53,21 @@ TEST(KeyChunks, CoverTheTilesAndGrowNoLargerThanTheWindowNeeds) {
 }
 
 /// Whether the blocks take whole chunks, each once, and those after block 0 fill the slots from 1 on.
-bool shares_out(const KeySplit& split, const TileRange& tiles) {
-  const KeySplit::Share first = split.share(tiles, 0);
+bool shares_out(const KeyChunks& chunks, const TileRange& tiles, int blocks, int slots) {
+  const KeyShare first = share_keys(chunks, tiles, 0, blocks, slots);
   int next = first.tiles.end;
   int slot = 1;
-  for (int rank = 1; rank < split.blocks.value(); ++rank) {
-    const KeySplit::Share share = split.share(tiles, rank);
+  for (int rank = 1; rank < blocks; ++rank) {
+    const KeyShare share = share_keys(chunks, tiles, rank, blocks, slots);
     if (share.parts != first.parts) return false;
     if (share.tiles.begin == share.tiles.end) continue;
-    if (share.tiles.begin != next || split.chunks.chunk_end(next - 1) != next) return false;
-    for (; next < share.tiles.end; next = std::min(split.chunks.chunk_end(next), tiles.end)) {
-      if (split.chunks.chunk_of(next) - share.slot_origin != slot++) return false;
+    if (share.tiles.begin != next || chunks.chunk_end(next - 1) != next) return false;
+    for (; next < share.tiles.end; next = std::min(chunks.chunk_end(next), tiles.end)) {
+      if (chunks.chunk_of(next) - share.slot_origin != slot++) return false;
     }
   }
-  return first.tiles.begin == tiles.begin && next == tiles.end && first.parts == (slot > 1 ? slot : 0) &&
-         first.parts <= split.slots;
+  return first.tiles.begin == tiles.begin && next == std::max(tiles.end, tiles.begin + 1) &&
+         first.parts == (slot > 1 ? slot : 0) && first.parts <= slots;
 }
 
 TEST(AttentionPlan, CanBeLaunchedAndSharesOutAnyKeys) {
@@ -78,22 +78,32 @@ TEST(AttentionPlan, CanBeLaunchedAndSharesOutAnyKeys) {
     DecodeAttentionProblem problem = batch_of(size(10), size(22), i % 3 == 0 ? size(10) : 1);
     if (i % 5 == 0) problem.window = size(16);
     const AttentionPlan plan = plan_attention(problem, kUsual, device);
+    const KeySplit& split = plan.split;
     const bool fits = plan.teams >= 1 && plan.teams <= kUsual.most_teams && plan.stages >= 1 &&
                       plan.stages <= kMostStages && plan.grid.shared_bytes <= device.max_shared_bytes &&
-                      plan.grid.cluster <= device.max_cluster &&
-                      (plan.grid.cluster == 1 || plan.grid.cluster == plan.split.blocks.value()) &&
-                      plan.split.slots * problem.queries * 32 * 130 * 4 <= 64 << 20;
+                      plan.grid.cluster <= device.max_cluster && split.slots * 130 * 4 <= 64 << 20 &&
+                      (plan.grid.cluster == 1 ||
+                       (split.helpers == 0 && split.slots == split.row_slots * problem.queries * 32));
     const KeyRange keys = problem.seen(static_cast<int64_t>(random() % (problem.capacity + 1)), size(6));
-    ASSERT_TRUE(fits && shares_out(plan.split, keys.tiles())) << "case " << i << ": " << plan;
+    ASSERT_TRUE(fits && shares_out(split.chunks, keys.tiles(), size(8), size(8)))
+        << "case " << i << ": " << plan;
   }
 }
 
-TEST(AttentionPlan, AnEvenBatchThatFillsTheGpuIsNotSplit) {
-  EXPECT_EQ(planned(batch_of(32, 4096)), "32 groups x 8 columns x 1 blocks of 1 teams, 3 stages, 0 slots");
+TEST(AttentionPlan, AnEvenBatchThatFillsTheGpuHasTooFewHelpersToBeCut) {
+  for (const int sequences : {16, 32, 500}) {
+    const AttentionPlan plan = plan_attention(batch_of(sequences, 4096), kUsual, kH100);
+    EXPECT_LT(plan.split.helpers, sequences) << plan;
+  }
+}
+
+TEST(AttentionPlan, ShortSequencesThatFillTheGpuNeedNoScratch) {
+  EXPECT_EQ(planned(batch_of(32, 1024)),
+            "32 groups and 0 helpers x 8 columns x 1 blocks of 1 teams, 3 stages, 0 slots a row");
 }
 
 TEST(AttentionPlan, ADraftReadsItsKeysOnce) {
-  EXPECT_EQ(planned(batch_of(16, 8192, 16)), "32 groups x 8 columns x 1 blocks of 4 teams, 4 stages, 0 slots");
+  EXPECT_EQ(plan_attention(batch_of(16, 8192, 16), kUsual, kH100).teams * kUsual.team_rows, 16 * 4);
 }
 
 TEST(AttentionPlan, AShortSequenceNeedsNoSecondKernel) {
@@ -104,7 +114,7 @@ TEST(AttentionPlan, AShortSequenceNeedsNoSecondKernel) {
 TEST(AttentionPlan, OneLongSequenceSpreadsOverTheGpuAloneOrInABatch) {
   for (const int sequences : {1, 8, 64}) {
     const AttentionPlan plan = plan_attention(batch_of(sequences, 131072), kUsual, kH100);
-    EXPECT_GE(plan.columns * plan.split.blocks.value(), 64) << plan;
+    EXPECT_GE(plan.columns * plan.split.helpers, 132) << plan;
   }
 }
 

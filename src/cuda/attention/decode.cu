@@ -110,18 +110,18 @@ struct WarpSums {
 
 /// Any types and head sizes: a block takes one row, and has a thread for each of its features of the values.
 template <class C>
-__global__ void __launch_bounds__(kTeamThreads)
+__global__ void __launch_bounds__(kTeamThreads, kWidth<C> == 4 ? 4 : 3)
     decode_attention_plain(const __grid_constant__ DecodeAttention args) {
-  BlockWork work;
-  AttentionBlock block(args, work);
-  block.take_place();
+  WorkFinder finder(args);
   begin_kernel();
-  if (!block.find_work()) return;
+  if (!finder.find()) return;
+  const BlockWork& work = finder.work();
+  const AttentionBlock block(args, work);
 
   auto* warps = reinterpret_cast<WarpSums<C>*>(dynamic_shared());
   const OwnFeatures<1> own{block->feature_group * kTeamThreads + thread_index()};
   Attended<C, 1> joined;
-  for (int tile = work.share.tiles.begin; block.delivers();) {
+  for (int tile = work.share.tiles.begin; tile < work.share.tiles.end;) {
     const int end = block.chunk_end(tile);
     const auto [weights, sums] = attend_runs<C>(args, block, work.keys.within({tile, end}));
     WarpSums<C>& published = warps[thread_index() / kWarp];
@@ -135,7 +135,6 @@ __global__ void __launch_bounds__(kTeamThreads)
     for (int warp = 0; warp < kTeamWarps; ++warp)
       chunk.join({warps[warp].weights, {warps[warp].sums[thread_index()]}});
     block.deliver(0, end, chunk, joined, own);
-    if (end == work.share.tiles.end) break;
     tile = end;
   }
   block.finish<C, kTeamThreads>();
@@ -145,19 +144,29 @@ struct SlotJoin {
   DecodeAttention attention;
   SmallDivisor query_heads;
   SmallDivisor blocks_per_row;
+  int rows;
+  /// The rows of one block lie so far apart, since those of one sequence all have slots or all have none.
+  int spacing;
 };
 
-/// A block takes some features of one row.
+/// A block takes some features of up to a warp's worth of rows.
 template <class C>
 __global__ void __launch_bounds__(kTeamThreads) join_attention_slots(const __grid_constant__ SlotJoin join) {
   const DecodeAttention& args = join.attention;
-  const auto [row, group] = join.blocks_per_row.divide(static_cast<int>(block_index()));
-  const auto [query, head] = join.query_heads.divide(row);
+  const auto [first_row, group] = join.blocks_per_row.divide(static_cast<int>(block_index()));
+  const int row = first_row + thread_index() % kWarp * join.spacing;
   begin_kernel();
   admit_next_kernel();
-  // Bad offsets may have left a row's count unwritten.
-  const int parts = std::min(args.parts[row], args.split.slots);
-  if (parts > 0) join_slots<C>(args, {query, head}, parts, group * kTeamThreads + thread_index());
+  const SlotRange own = row < join.rows ? args.filled[row] : SlotRange{};
+  // Bad offsets may have left a row's entry unwritten.
+  const bool filled = own.first >= 0 && own.count > 0 && own.count <= args.split.slots - own.first;
+#pragma unroll 1
+  for (uint32_t left = votes_in_warp(filled); left != 0; left &= left - 1) {
+    const int lane = __popc(~left & (left - 1));
+    const auto [query, head] = join.query_heads.divide(first_row + lane * join.spacing);
+    const SlotRange slots{__shfl_sync(kWholeWarp, own.first, lane), __shfl_sync(kWholeWarp, own.count, lane)};
+    join_slots<C>(args, {query, head}, slots, group * kTeamThreads + thread_index());
+  }
 }
 
 AttentionKernel kernel_for(const DecodeAttentionProblem& problem, const DeviceInfo& device) {
@@ -170,7 +179,7 @@ AttentionKernel kernel_for(const DecodeAttentionProblem& problem, const DeviceIn
                             .features = kTeamThreads,
                             .team_bytes = kTeamWarps * kWidth<WarpSums<C>>,
                             .stage_bytes = 0,
-                            .teams_to_fill = 8}};
+                            .teams_to_fill = 4}};
   });
 }
 
@@ -191,37 +200,44 @@ void run(const DecodeAttentionProblem& problem, const Queue& queue) {
   const AttentionPlan plan = plan_attention(problem, needs, queue.info());
   const int64_t heads_per_key = problem.query_heads / problem.cache_heads;
   const int64_t group_rows = int64_t{plan.teams} * needs.team_rows;
-  const bool joins_later = plan.split.blocks.value() > plan.grid.cluster;
+  const bool joins_later = plan.split.helpers > 0;
   const DType compute = compute_type(problem.type);
   const int64_t pitch = round_up(problem.v.features, kLanes<float>);
-  const int64_t column_bytes = rows * plan.split.slots * size_of(compute);
-  const Scratch scratch(queue, column_bytes * (pitch + 2) + (joins_later ? rows * sizeof(int) : 0));
+  const int64_t column_bytes = int64_t{plan.split.slots} * size_of(compute);
+  const Scratch scratch(queue, column_bytes * (pitch + 2) + (joins_later ? rows * sizeof(SlotRange) : 0));
   std::byte* weights = scratch.as<std::byte>() + column_bytes * pitch;
   const DecodeAttention args{
       .problem = problem,
       .split = plan.split,
       .teams = plan.teams,
       .stages = plan.stages,
-      .cluster = plan.grid.cluster,
       .packed = in_packs(problem.k) && in_packs(problem.v),
+      .capped = problem.softcap > 0,
       .heads_per_key = SmallDivisor(heads_per_key),
       .group_rows = SmallDivisor(group_rows),
       .page_size = Divisor(std::max<int64_t>(1, problem.page_size)),
       .small_page_size = SmallDivisor(std::clamp<int64_t>(problem.page_size, 1, kMostCounted)),
+      .entry_bytes = problem.page_table_stride[1] * (problem.page_table.type == DType::i64 ? 8 : 4),
       .feature_groups = SmallDivisor(plan.columns / problem.cache_heads),
       .columns = SmallDivisor(plan.columns),
-      .groups = SmallDivisor(plan.groups),
+      .cluster = SmallDivisor(plan.grid.cluster),
+      .helpers = Divisor(std::max(1, plan.split.helpers)),
+      .groups = static_cast<int>(plan.groups),
       .groups_per_sequence = SmallDivisor(ceil_div(heads_per_key, group_rows)),
       .slot_sums = scratch.as<void>(),
       .slot_weights = weights,
-      .parts = joins_later ? reinterpret_cast<int*>(weights + 2 * column_bytes) : nullptr,
+      .filled = joins_later ? reinterpret_cast<SlotRange*>(weights + 2 * column_bytes) : nullptr,
       .slot_pitch = static_cast<int>(pitch)};
   launch(kernel, plan.grid, queue, args);
   if (!joins_later) return;
   const int64_t blocks_per_row = std::max<int64_t>(1, ceil_div(problem.v.features, kTeamThreads));
+  // Registers allow 8 blocks on a multiprocessor.
+  const int64_t spacing =
+      std::clamp<int64_t>(int64_t{8} * queue.info().multiprocessors, ceil_div(rows, kWarp), rows);
   with_type<double, float>(compute, [&]<class C>(std::type_identity<C>) {
-    launch(join_attention_slots<C>, {rows * blocks_per_row, kTeamThreads}, queue,
-           {args, SmallDivisor(problem.query_heads), SmallDivisor(blocks_per_row)});
+    launch(join_attention_slots<C>, {spacing * blocks_per_row, kTeamThreads}, queue,
+           {args, SmallDivisor(problem.query_heads), SmallDivisor(blocks_per_row), static_cast<int>(rows),
+            static_cast<int>(spacing)});
   });
 }
 

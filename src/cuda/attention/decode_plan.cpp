@@ -5,35 +5,38 @@
 namespace eaves::cuda {
 namespace {
 
-// These constants are estimates for an H100, and were not measured.
+// Where no figure is given, a constant is an estimate for an H100.
 constexpr int64_t kMostScratchBytes = 64 << 20;
 /// Registers allow so many teams on a multiprocessor.
 constexpr int kResidentTeams = 4;
-/// A second kernel costs as much as so many tiles do a block.
+/// Each helper reads every length.
+constexpr int64_t kMostDealtSequences = 1024;
+/// Dealing and a second kernel cost as much as so many tiles do a block.
 constexpr int64_t kJoinTiles = 4;
-constexpr int64_t kLongestPiece = 8;
+/// One block may take so many tiles while others have fewer.
+constexpr int64_t kShortTiles = 16;
+/// With 16, one sequence of 4096 takes 15 us instead of 12.5 (H100).
+constexpr int kLargestCluster = 8;
 
-struct Split {
-  int64_t blocks;
-  int64_t lead;
-  int64_t piece;
+struct Residence {
+  /// On a multiprocessor.
+  int blocks;
+  int stages;
 };
 
-/// Too few groups to fill the GPU: each is cut evenly, and into more blocks than that takes, in case only one
-/// sequence is long.
-Split split_evenly(int64_t tiles, int64_t groups, int64_t to_fill, const DeviceInfo& device) {
-  const int64_t piece = std::clamp<int64_t>(kLongestPiece * groups / to_fill, 1, kLongestPiece);
-  return {std::min(ceil_div(tiles, piece), ceil_div(4 * (to_fill + device.multiprocessors), groups)), piece,
-          piece};
-}
-
-/// Enough groups: only the far ends of long sequences are cut off, to fill the GPU when the rest are done. A
-/// chunk's slots cost traffic for each row, so more rows make that worth while later.
-Split split_long_ends(int64_t tiles, int64_t groups, int64_t rows, const DeviceInfo& device) {
-  const int64_t lead = std::max<int64_t>(32, 4 * rows);
-  const int64_t piece = kLongestPiece;
-  const int64_t most = int64_t{32} * device.multiprocessors / groups;
-  return {tiles < 3 * lead ? 1 : std::min(most, 1 + (tiles - lead) / piece), lead, piece};
+/// As many blocks as still have a tile in flight beside the one in use. Several teams take longer over theirs,
+/// and need two.
+Residence residence_of(int teams, const AttentionNeeds& needs, const DeviceInfo& device) {
+  // Of a multiprocessor's shared memory, so much more than one block may ask for is open to several.
+  constexpr int kFurtherBytes = 12288;
+  const auto stages_in = [&](int bytes) {
+    return std::min(kMostStages, (bytes - teams * needs.team_bytes) / std::max(1, needs.stage_bytes));
+  };
+  for (int blocks = kResidentTeams / teams; blocks > 1; blocks /= 2) {
+    const int stages = stages_in((device.max_shared_bytes + kFurtherBytes) / blocks);
+    if (stages >= (teams > 1 ? 3 : 2)) return {blocks, stages};
+  }
+  return {1, stages_in(device.max_shared_bytes)};
 }
 
 }  // namespace
@@ -55,52 +58,56 @@ AttentionPlan plan_attention(const DecodeAttentionProblem& problem, const Attent
       problem.cache_heads * std::max<int64_t>(1, ceil_div(problem.v.features, needs.features));
   const int64_t working = columns * sequences * ceil_div(usual_rows, rows);
 
-  const KeyChunks chunks(problem.window);
-  const int tiles =
-      std::max(1, KeyRange{0, std::min(problem.capacity, problem.window + 2 * kTileKeys)}.tiles().end);
-  const int64_t slot_bytes =
-      problem.queries * problem.query_heads * (problem.v.features + 2) * size_of(compute_type(problem.type));
-  const int64_t slots = std::min<int64_t>(chunks.chunk_of(tiles - 1) + 1, kMostScratchBytes / slot_bytes);
+  const Residence residence = residence_of(teams, needs, device);
+  const int64_t places = int64_t{residence.blocks} * device.multiprocessors;
   const int64_t to_fill = int64_t{device.multiprocessors} * ceil_div(needs.teams_to_fill, teams);
-  const Split split = 10 * working < 9 * to_fill
-                          ? split_evenly(tiles, working, to_fill, device)
-                          : split_long_ends(tiles, working, std::min(rows, usual_rows), device);
-  int64_t blocks = std::max<int64_t>(1, std::min(split.blocks, slots));
+  const bool fills = 10 * working >= 9 * to_fill;
+
+  const KeyChunks chunks(problem.window);
+  const int64_t tiles =
+      std::max(1, KeyRange{0, std::min(problem.capacity, problem.window + 2 * kTileKeys)}.tiles().end);
+  const int64_t all_rows = problem.queries * problem.query_heads;
+  const int64_t most_slots =
+      kMostScratchBytes / ((round_up(problem.v.features, 4) + 2) * size_of(compute_type(problem.type)));
+  const int64_t row_slots = std::min<int64_t>(chunks.chunk_of(static_cast<int>(tiles) - 1) + 1,
+                                              most_slots / (usual_rows * problem.cache_heads));
 
   // A cluster's blocks keep their places until the last is done, so all must fit at once.
-  const int64_t room = std::max<int64_t>(1, ceil_div(2, teams) * device.multiprocessors / working);
-  auto cluster = static_cast<int>(
-      std::bit_floor(static_cast<uint64_t>(std::min({blocks, room, int64_t{device.max_cluster}}))));
-  if (columns > problem.cache_heads || tiles / cluster - tiles / blocks > kJoinTiles) cluster = 1;
-  if (cluster > 1) blocks = cluster;
+  const int64_t room = all_rows * row_slots <= most_slots ? std::min(places / working, row_slots) : 1;
+  auto cluster = static_cast<int>(std::bit_floor(static_cast<uint64_t>(
+      std::clamp<int64_t>(room, 1, std::min<int64_t>(device.max_cluster, kLargestCluster)))));
+  const int64_t dealt_tiles = std::max<int64_t>(2, tiles / std::max<int64_t>(1, places / working));
+  if (fills || columns > problem.cache_heads ||
+      tiles / cluster > std::min(kShortTiles, dealt_tiles + kJoinTiles))
+    cluster = 1;
 
-  const int64_t resident = std::min<int64_t>(
-      kResidentTeams / teams, std::max<int64_t>(2, ceil_div(working * blocks, device.multiprocessors)));
-  const auto stages_in = [&](int64_t bytes) {
-    return std::min<int64_t>(kMostStages, (bytes - teams * needs.team_bytes) / std::max(1, needs.stage_bytes));
-  };
-  const int64_t wanted = std::max<int64_t>(2, stages_in((device.max_shared_bytes + 12288) / resident));
-  const auto stages = static_cast<int>(std::min(wanted, stages_in(device.max_shared_bytes)));
+  // Helpers take the free places. Where the groups fill the GPU, there are fewer helpers than groups, so that
+  // only sequences longer than the average are cut.
+  const int64_t for_long = std::min(working * 85 / 100, places * 5 / 2);
+  int64_t helpers = (fills ? for_long : std::max(for_long, places - working)) / columns;
+  if (cluster > 1 || row_slots < 2 || problem.sequences > kMostDealtSequences ||
+      tiles <= (fills ? 2 * kShortTiles : 2 + kJoinTiles))
+    helpers = 0;
+  const bool splits = cluster > 1 || helpers > 0;
   return {.teams = teams,
-          .stages = stages,
+          .stages = residence.stages,
           .groups = groups,
           .columns = columns,
           .split = {.chunks = chunks,
-                    .blocks = SmallDivisor(blocks),
-                    .helpers = SmallDivisor(std::max<int64_t>(1, blocks - 1)),
-                    .lead = static_cast<int>(split.lead),
-                    .piece = static_cast<int>(split.piece),
-                    .slots = blocks > 1 ? static_cast<int>(slots) : 0},
-          .grid = {.blocks = groups * columns * blocks,
+                    .helpers = static_cast<int>(helpers),
+                    .least_piece = static_cast<int>(fills ? kShortTiles : 2),
+                    .row_slots = splits ? static_cast<int>(row_slots) : 0,
+                    .slots = splits ? static_cast<int>(std::min(most_slots, all_rows * row_slots)) : 0},
+          .grid = {.blocks = (groups + helpers) * columns * cluster,
                    .threads = teams * kTeamThreads,
-                   .shared_bytes = teams * needs.team_bytes + stages * needs.stage_bytes,
+                   .shared_bytes = teams * needs.team_bytes + residence.stages * needs.stage_bytes,
                    .cluster = cluster}};
 }
 
 std::ostream& operator<<(std::ostream& stream, const AttentionPlan& plan) {
-  return stream << plan.groups << " groups x " << plan.columns << " columns x " << plan.split.blocks.value()
-                << (plan.grid.cluster > 1 ? " clustered" : "") << " blocks of " << plan.teams << " teams, "
-                << plan.stages << " stages, " << plan.split.slots << " slots";
+  return stream << plan.groups << " groups and " << plan.split.helpers << " helpers x " << plan.columns
+                << " columns x " << plan.grid.cluster << " blocks of " << plan.teams << " teams, "
+                << plan.stages << " stages, " << plan.split.row_slots << " slots a row";
 }
 
 }  // namespace eaves::cuda

@@ -3,7 +3,7 @@
 #include <iosfwd>
 
 #include "cuda/plan/device_info.h"
-#include "cuda/plan/divisor.h"
+#include "cuda/plan/integers.h"
 #include "problem/attention.h"
 
 namespace eaves::cuda {
@@ -26,41 +26,45 @@ struct AttentionNeeds {
   int teams_to_fill;
 };
 
-/// How blocks share the keys of a group of rows. Block 0 takes the first chunks, and joins them as it goes.
-/// The others leave each of theirs in a slot of scratch memory, for a join that follows.
+/// A block's part of the keys of a group of rows.
+struct KeyShare {
+  TileRange tiles;
+  /// Chunk c has a row's slot c - slot_origin, and block 0 has slot 0.
+  int slot_origin;
+  /// The slots that all the blocks fill: none if block 0 takes everything.
+  int parts;
+};
+
+/// Block 0 takes the first chunks, and joins them as it goes. The others leave each of theirs in one of a row's
+/// `slots` in scratch memory, for a join that follows. With no keys, block 0 takes one tile and hides all of
+/// it.
+constexpr KeyShare share_keys(const KeyChunks& chunks, TileRange tiles, int rank, int blocks, int slots) {
+  const int begin = tiles.begin;
+  const int end = std::max(tiles.end, begin + 1);
+  const KeyShare undivided{{begin, rank == 0 ? end : begin}, 0, 0};
+  if (blocks == 1) return undivided;
+  const auto boundary = [&](int tile) { return std::min(chunks.chunk_end(tile - 1), int{end}); };
+  const int last = chunks.chunk_of(end - 1);
+  int cut = begin + ceil_div(end - begin, blocks);
+  if (last >= slots) cut = std::max(cut, chunks.first_tile(last + 2 - slots));
+  cut = boundary(cut);
+  if (cut == end) return undivided;
+  const int origin = chunks.chunk_of(cut) - 1;
+  const int step = ceil_div(end - cut, blocks - 1);
+  return {{rank == 0 ? begin : boundary(cut + (rank - 1) * step), boundary(cut + rank * step)},
+          origin,
+          last + 1 - origin};
+}
+
 struct KeySplit {
-  struct Share {
-    TileRange tiles;
-    /// Chunk c has slot c - slot_origin, and block 0 has slot 0.
-    int slot_origin;
-    /// The slots that all the blocks fill: none if block 0 takes everything.
-    int parts;
-  };
-
   KeyChunks chunks;
-  SmallDivisor blocks;
-  /// All but block 0, and at least 1.
-  SmallDivisor helpers;
-  /// The fewest tiles for block 0, and for a helper.
-  int lead;
-  int piece;
+  /// Further blocks for each column, which the device deals to the groups in proportion to their tiles.
+  int helpers;
+  /// A group of no more tiles gets no helper.
+  int least_piece;
+  /// The most for one row, and all that scratch memory holds.
+  int row_slots;
   int slots;
-
-  [[nodiscard]] constexpr Share share(const TileRange& tiles, int rank) const {
-    const auto [begin, end] = tiles;
-    if (blocks.value() == 1 || end - begin <= lead) return {{begin, rank == 0 ? end : begin}, 0, 0};
-    const auto boundary = [&](int tile) { return std::min(chunks.chunk_end(tile - 1), tiles.end); };
-    const int last = chunks.chunk_of(end - 1);
-    int cut = begin + std::max(lead, blocks.divide(end - begin - 1).quotient + 1);
-    if (last >= slots) cut = std::max(cut, chunks.first_tile(last + 2 - slots));
-    cut = boundary(cut);
-    if (cut == end) return {{begin, rank == 0 ? end : begin}, 0, 0};
-    const int origin = chunks.chunk_of(cut) - 1;
-    const int step = std::max(piece, helpers.divide(end - cut - 1).quotient + 1);
-    return {{rank == 0 ? begin : boundary(cut + (rank - 1) * step), boundary(cut + rank * step)},
-            origin,
-            last + 1 - origin};
-  }
 };
 
 struct AttentionPlan {
@@ -71,12 +75,12 @@ struct AttentionPlan {
   /// Cached heads times the blocks that share a value's features.
   int64_t columns;
   KeySplit split;
-  /// In a cluster, the blocks join their own slots. Otherwise a second kernel does.
+  /// A cluster shares one group's keys, and joins its own slots. The helpers' are joined by a second kernel.
   Grid grid;
 };
 
-/// Only the device knows the lengths. So this goes by the capacity, and the blocks that a short sequence does
-/// not need end at once. Nothing here changes a bit of the result.
+/// Only the device knows the lengths. So this goes by the capacity, and the blocks that are not
+/// needed end at once. Nothing here changes a bit of the result.
 AttentionPlan plan_attention(const DecodeAttentionProblem& problem, const AttentionNeeds& needs,
                              const DeviceInfo& device);
 

@@ -53,7 +53,8 @@ EAVES_DEVICE float reduce_row(float value, Op op) {
 }
 
 /// One warp's arithmetic. A lane has two rows, 8 apart. A barrier must lie between each of the steps, which are
-/// stage_queries() and take_queries(), then for each tile score(), weigh() and add_values().
+/// stage_queries() and take_queries(), then for each tile multiply() with find_peaks(), weigh() and
+/// add_values().
 template <class Cache, int Depth>
 class Attender {
   using T = Operand<Cache>;
@@ -114,17 +115,20 @@ class Attender {
       query_[step] = Tiles::query_fragment(shared_.queries[row(0)], shared_.queries[row(1)], step, lane());
   }
 
-  /// Scores this warp's keys of a tile, and tells the team their peaks.
-  EAVES_DEVICE void score(const Tiles& stage, int tile) {
+  EAVES_DEVICE void multiply(const Tiles& stage) {
     const auto products = stage.score(query_, run(), lane());
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       scores_[i] = rounded_product(products[i / 4][i % 4], shared_.scales[row(i / 2 % 2)]);
-    apply_softcap<float>(scores_, problem_.softcap);
-    // The last row's keys, counted from the tile's first. No row lags by as much as a tile.
-    const int end = static_cast<int>(block_->last_end) - tile * kTileKeys;
-    const int begin = end - at_most(problem_.window, kMostCounted);
-    if (begin > 0 || end < 2 * kTileKeys) {
+  }
+
+  /// Caps and hides this warp's scores of a tile, and tells the team their peaks.
+  EAVES_DEVICE void find_peaks(int tile, bool whole, bool capped) {
+    if (capped) apply_softcap<float>(scores_, problem_.softcap);
+    if (!whole) {
+      // The last row's keys, counted from the tile's first.
+      const int end = static_cast<int>(block_->last_end) - tile * kTileKeys;
+      const int begin = end - at_most(problem_.window, kMostCounted);
       const int lags[] = {block_.lag_of(team() * kRun + row(0)), block_.lag_of(team() * kRun + row(1))};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -190,18 +194,19 @@ class Attender {
     }
   }
 
-  /// Hands on the sums of the chunk before tile `end`, and starts the next. They are `empty` with no tiles.
-  EAVES_DEVICE void end_chunk(int end, bool empty, bool spoiled) {
+  /// Hands on the sums of the chunk before tile `end`, and starts the next.
+  EAVES_DEVICE void end_chunk(int end, bool spoiled) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
+      if (r > 0 && team() * kRun + 8 >= block_->rows) break;
       const auto totals = widen(load(shared_.totals[row(r)]));
       Row chunk{{spoiled ? std::numeric_limits<float>::quiet_NaN() : weights_[r].peak,
-                 empty ? 0 : (totals[0] + totals[1]) + (totals[2] + totals[3])},
+                 (totals[0] + totals[1]) + (totals[2] + totals[3])},
                 Tiles::sums_of_row(sums_, r)};
       for (float& sum : chunk.sums) sum *= 1 / Shared::kGain;
       block_.deliver(team() * kRun + row(r), end, chunk, joined_[r], Tiles::own_features(run(), lane()));
-      weights_[r] = Row{}.weights;
     }
+    for (Partial<float>& weights : weights_) weights = Row{}.weights;
     for (Product& sum : sums_) sum = {};
   }
 
@@ -272,74 +277,56 @@ class Attender {
 /// Waits for the oldest of so many groups of copies.
 EAVES_DEVICE void wait_for_stage(int stages) {
   static_assert(kMostStages == 4);
-  if (stages == 2) return wait_copies<1>();
-  if (stages == 3) return wait_copies<2>();
-  if (stages == 4) return wait_copies<3>();
-  wait_copies();
-}
-
-/// Without a page table, asks L2 for the first tiles that the block takes if its sequence's page is full.
-template <class Cache, int Depth>
-EAVES_DEVICE void prefetch_full_page(const DecodeAttention& args, BlockWork work, int side, int own_key) {
-  constexpr int kTilesAhead = 2;
-  const DecodeAttentionProblem& problem = args.problem;
-  if (problem.page_table.data != nullptr || problem.query_offsets.data != nullptr) return;
-  const KeyRange seen = problem.seen(problem.capacity);
-  const TileRange tiles = args.split.share(seen.tiles(), work.rank).tiles;
-  work.keys = seen.within({tiles.begin, std::min(tiles.end, tiles.begin + kTilesAhead)});
-  const KeySource source = KeySource::of(problem, work, kWidth<Cache>);
-#pragma unroll 1
-  for (int key = source.begin + own_key; key < source.end; key += kTileKeys) {
-    const auto* row = std::bit_cast<const Cache*>(
-        KeySlot{static_cast<uint32_t>(work.sequence), 0, key}.address(problem, source, side, kWidth<Cache>));
-#pragma unroll
-    for (int feature = 0; feature < Depth; feature += kLineBytes / kWidth<Cache>) {
-      if (feature < (side == 0 ? problem.k : problem.v).features) prefetch_to_l2(row + feature);
-    }
-  }
+  wait_copies<3>();
+  if (stages <= 3) wait_copies<2>();
+  if (stages <= 2) wait_copies<1>();
+  if (stages <= 1) wait_copies();
 }
 
 template <class Cache, int Depth>
 __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
     decode_attention_tensor(const __grid_constant__ DecodeAttention args) {
   using Warp = Attender<Cache, Depth>;
-  auto* stages = reinterpret_cast<Stage<Cache, Depth>*>(dynamic_shared());
-  auto* exchanges = reinterpret_cast<Exchange<Operand<Cache>, Depth>*>(stages + args.stages);
-  // A thread finds one key of each tile, or on side 1 a value.
-  const int side = Warp::lane() / kRun;
-  const int own_key = Warp::run() * kRun + Warp::lane() % kRun;
-  BlockWork work{};
-  AttentionBlock starting(args, work);
-  starting.take_place();
-  starting.prefetch_indices();
-  if (args.packed && Warp::team() == 0) prefetch_full_page<Cache, Depth>(args, work, side, own_key);
+  auto* exchanges = reinterpret_cast<Exchange<Operand<Cache>, Depth>*>(dynamic_shared());
+  auto* stages = reinterpret_cast<Stage<Cache, Depth>*>(exchanges + args.teams);
+  KeySource& source = exchanges->source;
+  WorkFinder finder(args);
+  finder.prefetch_indices();
   begin_kernel();
   admit_next_kernel();
-  if (!starting.find_work()) return;
+  if (!finder.find()) return;
   if (threadIdx.x == 0) {
-    exchanges->work = work;
-    exchanges->source = KeySource::of(args.problem, work, kWidth<Cache>);
+    exchanges->work = finder.work();
+    source = KeySource::of(args, finder.work(), kWidth<Cache>);
   }
   __syncthreads();
   const AttentionBlock block(args, exchanges->work);
 
   // The stage of step s has the keys of tile s and the values of tile s - 1, so a step needs only two barriers.
+  // A thread finds one key of each, or on side 1 a value. A second team copies the values.
   const TileRange& tiles = block->share.tiles;
+  const int side = Warp::lane() / kRun;
   KeySlot slot;
   const auto look_up = [&](int step) {
-    slot = KeySlot::look_up(args, exchanges->source, block->sequence, (step - side) * kTileKeys + own_key);
+    slot = KeySlot::look_up(args, source, (step - side) * kTileKeys + Warp::run() * kRun + Warp::lane() % kRun);
   };
   const auto fetch_into = [&](Stage<Cache, Depth>& stage, int step) {
-    if (step <= tiles.end) {
-      if (slot.bad(args.problem)) exchanges->source.spoiled = true;
-      stage.fetch(args, slot.address(args.problem, exchanges->source, side, kWidth<Cache>), Warp::team(),
-                  Warp::run(), Warp::lane());
+    const auto [begin, end] = tiles;
+    if (step <= end && Warp::team() < 2) {
+      const bool in_range = slot.in_range(args.problem);
+      const std::uintptr_t address = slot.address(source.sides[side]);
+      const uint32_t present = votes_in_warp(slot.needed() && in_range);
+      if (slot.needed() && !in_range) source.spoiled = true;
       look_up(step + 1);
+      if (step < end && Warp::team() == 0)
+        stage.template fetch<0>(args, address, present, Warp::run(), Warp::lane());
+      if (step > begin && (Warp::team() == 1 || args.teams == 1))
+        stage.template fetch<1>(args, address, present, Warp::run(), Warp::lane());
     }
     commit_copies();
   };
 
-  if (block.delivers()) {
+  if (block->has_tiles()) {
     Warp warp(args.problem, block, exchanges[Warp::team()]);
     const bool has_rows = Warp::team() * kRun < block->rows;
     look_up(tiles.begin);
@@ -349,24 +336,32 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
     warp.stage_queries(queries);
     __syncthreads();
     warp.take_queries();
+    wait_for_stage(args.stages);
+    __syncthreads();
+    warp.multiply(stages[0]);
 
     int chunk_end = block.chunk_end(tiles.begin);
     int stage = 0;
 #pragma unroll 1
-    for (int step = tiles.begin;; ++step) {
+    for (int tile = tiles.begin;;) {
+      const TileRange whole = source.whole;
+      if (has_rows) warp.find_peaks(tile, tile >= whole.begin && tile < whole.end, args.capped);
+      __syncthreads();
+      fetch_into(stages[stage], tile + args.stages);
+      ++tile;
+      if (has_rows) warp.weigh(tile == chunk_end);
+      stage = stage + 1 < args.stages ? stage + 1 : 0;
       wait_for_stage(args.stages);
       __syncthreads();
-      if (has_rows && step > tiles.begin) warp.add_values(stages[stage]);
-      if (step == chunk_end) {
-        if (has_rows) warp.end_chunk(step, step == tiles.begin, exchanges->source.spoiled);
-        if (step == tiles.end) break;
-        chunk_end = block.chunk_end(step);
+      if (has_rows) {
+        // After the last tile these keys are stale, but a branch would keep the two from overlapping.
+        warp.multiply(stages[stage]);
+        warp.add_values(stages[stage]);
       }
-      if (has_rows) warp.score(stages[stage], step);
-      __syncthreads();
-      fetch_into(stages[stage], step + args.stages);
-      if (has_rows) warp.weigh(step + 1 == chunk_end);
-      stage = stage + 1 < args.stages ? stage + 1 : 0;
+      if (tile < chunk_end) continue;
+      if (has_rows) warp.end_chunk(tile, source.spoiled);
+      if (tile == tiles.end) break;
+      chunk_end = block.chunk_end(tile);
     }
   }
   block.finish<float, Depth>();

@@ -19,33 +19,43 @@ using Operand = std::conditional_t<kWidth<Cache> == 1, f16, Cache>;
 using Fragment = std::array<uint32_t, 4>;
 using Product = std::array<float, 4>;
 
-/// The address of a key or value that a block does not need.
-inline constexpr std::uintptr_t kAbsent = kPackBytes;
-
 /// Where a block's keys and values lie.
-struct KeySource {
+struct alignas(kPackBytes) KeySource {
+  struct alignas(kPackBytes) Side {
+    /// The block's head, in token 0 of page 0.
+    std::uintptr_t head;
+    uint64_t page_bytes;
+    uint64_t token_bytes;
+  };
+
   int begin;
-  int end;
-  /// The sequence's row of the page table.
-  const uint32_t* pages;
-  /// The block's head in each cache.
-  std::uintptr_t heads[2];
+  uint32_t count;
+  /// From the page table to the sequence's row, in bytes.
+  int64_t table_offset;
+  /// Keys, then values.
+  Side sides[2];
+  /// The tiles of which every row sees all.
+  TileRange whole;
+  uint32_t sequence;
   /// Set once a page was out of range.
   bool spoiled = false;
 
-  static EAVES_DEVICE KeySource of(const DecodeAttentionProblem& problem, const BlockWork& work, int width) {
-    const auto head_of = [&](const DecodeAttentionProblem::Cache& cache) {
-      return std::bit_cast<std::uintptr_t>(cache.array.data) + work.cache_head * cache.strides.head * width;
+  static EAVES_DEVICE KeySource of(const DecodeAttention& args, const BlockWork& work, int width) {
+    const DecodeAttentionProblem& problem = args.problem;
+    const auto side_of = [&](const DecodeAttentionProblem::Cache& cache) {
+      const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride) * width; };
+      return Side{std::bit_cast<std::uintptr_t>(cache.array.data) + work.cache_head * bytes(cache.strides.head),
+                  bytes(cache.strides.batch), bytes(cache.strides.token)};
     };
-    const int64_t row = work.sequence < problem.sequences ? work.sequence * problem.page_table_stride[0] : 0;
-    return {static_cast<int>(work.keys.begin),
-            static_cast<int>(work.keys.end),
-            static_cast<const uint32_t*>(problem.page_table.data) + row * index_words(problem),
-            {head_of(problem.k), head_of(problem.v)}};
-  }
-
-  static EAVES_DEVICE int index_words(const DecodeAttentionProblem& problem) {
-    return problem.page_table.type == DType::i64 ? 2 : 1;
+    const auto end = static_cast<int>(work.last_end);
+    return {.begin = static_cast<int>(work.keys.begin),
+            .count = static_cast<uint32_t>(work.keys.end - work.keys.begin),
+            .table_offset =
+                work.sequence * problem.page_table_stride[0] * (problem.page_table.type == DType::i64 ? 8 : 4),
+            .sides = {side_of(problem.k), side_of(problem.v)},
+            .whole = {ceil_div(at_most(end - problem.window, kMostCounted), kTileKeys),
+                      (end - work.lag_of(args, 0)) / kTileKeys},
+            .sequence = static_cast<uint32_t>(work.sequence)};
   }
 };
 
@@ -56,29 +66,27 @@ struct KeySlot {
   /// Negative if the block does not need the key.
   int offset = -1;
 
-  static EAVES_DEVICE KeySlot look_up(const DecodeAttention& args, const KeySource& source, int sequence,
-                                      int key) {
-    if (key < source.begin || key >= source.end) return {};
-    if (args.problem.page_table.data == nullptr) return {static_cast<uint32_t>(sequence), 0, key};
-    const auto [entry, offset] = args.small_page_size.divide(key);
-    const int words = KeySource::index_words(args.problem);
-    const uint32_t* page =
-        source.pages + static_cast<uint32_t>(entry * words) * args.problem.page_table_stride[1];
-    return {page[0], words == 2 ? page[1] : 0, offset};
+  static EAVES_DEVICE KeySlot look_up(const DecodeAttention& args, const KeySource& source, int key) {
+    const Input& table = args.problem.page_table;
+    const bool needed = static_cast<uint32_t>(key - source.begin) < source.count;
+    // Without a table a page holds the whole capacity, so the offset is the key.
+    const auto [entry, offset] = args.small_page_size.divide(needed ? key : 0);
+    const auto* words =
+        reinterpret_cast<const uint32_t*>(static_cast<const std::byte*>(table.data) + source.table_offset +
+                                          static_cast<uint32_t>(entry) * args.entry_bytes);
+    KeySlot slot{source.sequence, 0, needed ? offset : -1};
+    const bool loads = needed & (table.data != nullptr);
+    if (loads) slot.page = words[0];
+    if (loads & (table.type == DType::i64)) slot.page_high = words[1];
+    return slot;
   }
 
-  [[nodiscard]] EAVES_DEVICE bool bad(const DecodeAttentionProblem& problem) const {
-    return offset >= 0 && (page_high != 0 || page >= static_cast<uint32_t>(problem.pages));
+  [[nodiscard]] EAVES_DEVICE bool needed() const { return offset >= 0; }
+  [[nodiscard]] EAVES_DEVICE bool in_range(const DecodeAttentionProblem& problem) const {
+    return (uint64_t{page_high} << 32 | page) < static_cast<uint64_t>(problem.pages);
   }
-
-  /// Of the key, or on `side` 1 of its value.
-  [[nodiscard]] EAVES_DEVICE std::uintptr_t address(const DecodeAttentionProblem& problem,
-                                                    const KeySource& source, int side, int width) const {
-    const HeadStrides& strides = (side == 0 ? problem.k : problem.v).strides;
-    const uint64_t elements =
-        uint64_t{page} * strides.batch + uint64_t{static_cast<uint32_t>(offset)} * strides.token;
-    return offset < 0 || bad(problem) ? kAbsent
-                                      : (side == 0 ? source.heads[0] : source.heads[1]) + elements * width;
+  [[nodiscard]] EAVES_DEVICE std::uintptr_t address(const KeySource::Side& side) const {
+    return side.head + page * side.page_bytes + static_cast<uint32_t>(offset) * side.token_bytes;
   }
 };
 
@@ -93,40 +101,50 @@ struct alignas(kPackBytes) Stage {
   /// Keys, then values. The padding puts neighbouring rows in different banks.
   Cache rows[2][kTileKeys][Depth + N];
 
-  /// Starts to copy a run of keys and one of values, which the teams share out. Lane i has the address of key
-  /// i, and lane 16 + i that of value i. kAbsent gives zeros, as do the features that a cache lacks.
-  EAVES_DEVICE void fetch(const DecodeAttention& args, std::uintptr_t address, int team, int run, int lane) {
+  /// Starts to copy a run of keys, or on `Side` 1 of values. Lane 16 * Side + i has the address of row i, and a
+  /// bit in `present`. Other rows become zeros, as do the features that the cache lacks.
+  template <int Side>
+  EAVES_DEVICE void fetch(const DecodeAttention& args, std::uintptr_t address, uint32_t present, int run,
+                          int lane) {
     constexpr int kRowLanes = std::min(kPacks, kLineBytes / kPackBytes);
-    const auto fetch_rows = [&](int pass, bool packed) {
-      const int row = pass * (kWarp / kRowLanes) + lane / kRowLanes;
-      const int side = pass >= kRowLanes / 2;
-      const DecodeAttentionProblem::Cache& cache = side == 0 ? args.problem.k : args.problem.v;
-      const std::uintptr_t source = __shfl_sync(kWholeWarp, address, row);
-      const auto features = static_cast<int>(cache.features);
-      Cache* target = rows[side][run * kRun + row - side * kRun];
-      if (packed) {
-        const int first = lane % kRowLanes * N;
-        const auto* from = std::bit_cast<const Cache*>(source + first * kWidth<Cache>);
+    const DecodeAttentionProblem::Cache& cache = Side == 0 ? args.problem.k : args.problem.v;
+    const auto features = static_cast<int>(cache.features);
+    if (!args.packed) return gather(rows[Side] + run * kRun, cache, address, present, Side * kRun, lane);
+    const int own_row = lane / kRowLanes;
+    const int first = lane % kRowLanes * N;
+    Cache* target = rows[Side][run * kRun + own_row] + first;
+    present >>= Side * kRun + own_row;
+    // All the shuffles come first: between the copies, each would wait for the one before.
+    constexpr int kRowsAtOnce = kWarp / kRowLanes;
+    std::uintptr_t sources[kRun / kRowsAtOnce];
 #pragma unroll
-        for (int done = 0; done < Depth; done += kRowLanes * N)
-          copy_async_padded(target + first + done, from + done,
-                            first + done < features && source != kAbsent ? kPackBytes : 0);
-        return;
+    for (int row = 0; row < kRun; row += kRowsAtOnce)
+      sources[row / kRowsAtOnce] = __shfl_sync(kWholeWarp, address, Side * kRun + row + own_row);
+#pragma unroll
+    for (int row = 0; row < kRun; row += kRowsAtOnce) {
+      const auto* source = std::bit_cast<const Cache*>(sources[row / kRowsAtOnce] + first * kWidth<Cache>);
+#pragma unroll
+      for (int done = 0; done < Depth; done += kRowLanes * N) {
+        const int bytes = ((present & 1U << row) != 0) & (first + done < features) ? kPackBytes : 0;
+        copy_async_padded(target + row * (Depth + N) + done, source + done, bytes);
       }
+    }
+  }
+
+  /// fetch() for any strides and alignment.
+  static EAVES_DEVICE void gather(Cache (*target)[Depth + N], const DecodeAttentionProblem::Cache& cache,
+                                  std::uintptr_t address, uint32_t present, int first_lane, int lane) {
+    constexpr int kRowLanes = 8;
+#pragma unroll 1
+    for (int row = lane / kRowLanes; row < kRun; row += kWarp / kRowLanes) {
+      const auto* source = std::bit_cast<const Cache*>(__shfl_sync(kWholeWarp, address, first_lane + row));
+      const int features = (present >> (first_lane + row) & 1) != 0 ? static_cast<int>(cache.features) : 0;
 #pragma unroll 4
       for (int feature = lane % kRowLanes; feature < Depth; feature += kRowLanes) {
-        store_bits(target + feature,
-                   feature < features && source != kAbsent
-                       ? load_bits(std::bit_cast<const Cache*>(source) + feature * cache.strides.feature)
-                       : Raw<kWidth<Cache>>{0});
+        store_bits(target[row] + feature, feature < features
+                                              ? load_bits(source + feature * cache.strides.feature)
+                                              : Raw<kWidth<Cache>>{0});
       }
-    };
-    if (args.packed && args.teams == 1) {
-#pragma unroll
-      for (int pass = 0; pass < kRowLanes; ++pass) fetch_rows(pass, true);
-    } else {
-#pragma unroll 1
-      for (int pass = team; pass < kRowLanes; pass += args.teams) fetch_rows(pass, args.packed);
     }
   }
 
