@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cuda/engine/rows/plan.h"
+#include "cuda/engine/rows/summing_plan.h"
 #include "plan/devices.h"
 
 namespace eaves::cuda {
@@ -38,6 +39,8 @@ RowPlan plan_of(const Matrix& x, const DeviceInfo& device = kH100) {
   return plan_rows(job_of(x), kTraits, device);
 }
 
+auto order(const RowTree& tree) { return std::tuple(tree.lanes, tree.run, tree.interleaved, tree.segments); }
+
 class RandomRowPlans : public testing::Test {
  protected:
   int64_t any_size(int most_bits) {
@@ -69,9 +72,6 @@ TEST_F(RandomRowPlans, FitTheDeviceAndCoverEveryElement) {
 }
 
 TEST_F(RandomRowPlans, SumInAnOrderThatIgnoresBatchAddressAndPitch) {
-  const auto order = [](const RowTree& tree) {
-    return std::tuple(tree.lanes, tree.run, tree.interleaved, tree.segments);
-  };
   for (int i = 0; i < 3000; ++i) {
     const Matrix x = any_matrix();
     const RowPlan alone = plan_of({1, x.columns, x.type});
@@ -142,6 +142,38 @@ TEST(RowPlan, PrintsItsDriverAndMovers) {
   const std::string text = (std::ostringstream() << plan_of({4096, 1024})).str();
   EXPECT_TRUE(text.starts_with("warp, held: 1 segments of 32 lanes by 32")) << text;
   EXPECT_TRUE(text.ends_with("movers: spans spans")) << text;
+}
+
+/// As layer_norm's backward pass: operand 2 is a weight, and the next two are sums.
+RowPlan summing_plan_of(const Matrix& x, const DeviceInfo& device = kH100) {
+  RowTraits traits = kTraits;
+  traits.read = 0b101;
+  traits.summed = 0b11000;
+  RowJob job = job_of(x);
+  job.operands[2] = job.operands[3] = job.operands[4] = job.operands[1];
+  return plan_summing(job, traits, 0b100, device).value_or(plan_rows(job, traits, device));
+}
+
+TEST_F(RandomRowPlans, WithSumsFitTheDeviceInOneOrderForAnyBatch) {
+  for (const DeviceInfo& device : kDevices) {
+    for (int i = 0; i < 2000; ++i) {
+      const Matrix x = any_matrix();
+      const RowPlan plan = summing_plan_of(x, device);
+      const RowPlan alone = summing_plan_of({1, x.columns, x.type}, device);
+      ASSERT_EQ(order(plan.tree), order(alone.tree)) << plan;
+      ASSERT_LE(plan.grid.shared_bytes, device.max_shared_bytes) << plan;
+      ASSERT_LE(ceil_div(plan.tasks, plan.grid.blocks), kMostSummingTurns) << plan;
+      ASSERT_GE(plan.tree.segments * plan.tree.segment(), x.columns) << plan;
+    }
+  }
+}
+
+TEST(RowPlan, RowsWithSumsAreHeldAtAnyAlignmentByABlockOnEachMultiprocessor) {
+  for (const int64_t columns : {64, 333, 2880, 4095, 9000, 16384}) {
+    const RowPlan plan = summing_plan_of({.rows = 65536, .columns = columns, .shift = 1});
+    EXPECT_TRUE(plan.held && plan.grid.blocks <= kH100.multiprocessors && plan.grid.threads >= 384) << plan;
+  }
+  EXPECT_FALSE(summing_plan_of({.rows = 65536, .columns = 4096, .transposed = true}).held);
 }
 
 }  // namespace

@@ -9,6 +9,8 @@ struct LayerNorm : NormOp<C> {
   using State = SumsState<C, 2>;
   using Row = Normaliser<C>;
   static constexpr int kReductions = 2;
+  /// Whole chunks would spill. The speed of either is not measured against the other.
+  static constexpr int kChunk = RowOp<C>::kChunk / 2;
   static constexpr bool kShortRows = false;
   static constexpr unsigned kRead = NormOp<C>::kRead | 1 << kBias;
   NormConstants<C> constants;

@@ -23,6 +23,18 @@ struct HeldForm : Form<T, true> {
   static constexpr bool kHeld = true;
 };
 
+template <class T, class C, std::size_t K>
+EAVES_DEVICE Pack<T, kQuad> narrow_quad(const std::array<C, K>& values, int k) {
+  return narrow<T>(Values<C, kQuad>{values[k], values[k + 1], values[k + 2], values[k + 3]});
+}
+
+/// Otherwise the compiler would keep what one pass widened of a held quad for the next, and spill.
+template <class T>
+EAVES_DEVICE void forget_widened(Pack<T, kQuad>& quad) {
+#pragma unroll
+  for (uint32_t& word : quad.word) asm volatile("" : "+r"(word));
+}
+
 /// Up to K columns, or with `Full` exactly K, numbered from 0 wherever the tree puts them in the row.
 template <class C, int K, class Form, bool Full>
 class Chunk {
@@ -84,7 +96,7 @@ class Chunk {
   EAVES_DEVICE void round_for(int array, Values& values) const {
     with_type_of(array, [&]<class T>(std::type_identity<T>) {
       each_quad([&](int k) {
-        const auto quad = widen<C>(narrowed<T>(values, k));
+        const auto quad = widen<C>(narrow_quad<T>(values, k));
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) values[k + i] = quad[i];
       });
@@ -96,9 +108,9 @@ class Chunk {
     with_type_of(array, [&]<class T>(std::type_identity<T>) {
       each_quad_of<T>(array, [&](auto aligned, int k, T* address) {
         if constexpr (aligned) {
-          if (has_quad(k)) store(address, narrowed<T>(values, k));
+          if (has_quad(k)) store(address, narrow_quad<T>(values, k));
         } else {
-          store_some(address, narrowed<T>(values, k), 0, count_ - k);
+          store_some(address, narrow_quad<T>(values, k), 0, count_ - k);
         }
       });
     });
@@ -125,11 +137,6 @@ class Chunk {
  private:
   /// In registers every quad is computed, since a branch would keep the loads of the next from starting.
   [[nodiscard]] EAVES_DEVICE bool has_quad(int k) const { return !Form::kHeld || k == 0 || k < count_; }
-
-  template <class T>
-  static EAVES_DEVICE Pack<T, kQuad> narrowed(const Values& values, int k) {
-    return narrow<T>(cuda::Values<C, kQuad>{values[k], values[k + 1], values[k + 2], values[k + 3]});
-  }
 
   template <class Body>
   EAVES_DEVICE void with_type_of(int array, Body body) const {

@@ -4,6 +4,7 @@
 //
 //   kRead, kWritten                   a bit for each operand that it reads, and that it writes
 //   kSummed                           and for each that is one row, the sum of what write() accumulates in it
+//   kShared                           with kSummed, for each that it reads and that is one row, as a weight is
 //   State                             what is reduced: see engine/reduce/states.cuh
 //   Row                               what is known of a row: begin() starts it, and conclude() adds to it
 //   read(chunk)                       a few columns, in whatever form the next two steps want them
@@ -39,6 +40,7 @@ struct RowOp {
   using State = SumState<C>;
   static constexpr int kReductions = 1;
   static constexpr unsigned kSummed = 0;
+  static constexpr unsigned kShared = 0;
   /// How much of a segment a lane takes. Longer runs cost fewer instructions, and shorter ones give a row more
   /// threads.
   static constexpr int kRunBytes = 128;

@@ -6,6 +6,7 @@
 #include "cuda/engine/rows/held.cuh"
 #include "cuda/engine/rows/partial_sums.h"
 #include "cuda/engine/rows/staged.cuh"
+#include "cuda/engine/rows/summing.cuh"
 
 namespace eaves::cuda {
 
@@ -92,6 +93,10 @@ void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   if constexpr (Op::kSummed == 0) {
     launch_all();
   } else {
+    if constexpr (std::is_same_v<C, float>) {
+      if (const auto summing = plan_summing(job, traits, Op::kShared, queue.info()))
+        return run_summing(op, job, *summing, queue);
+    }
     const PartialSums sums(job, plan, dtype_of<C>, args.launch.data, queue);
     launch_all();
     sums.join();

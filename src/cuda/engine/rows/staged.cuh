@@ -199,7 +199,8 @@ EAVES_DEVICE void compute_tile(const RowArgs<Op>& args) {
       return as(Form<void>{}).template by_threads<kQuad>();
     }
   }
-  if constexpr (std::is_same_v<typename Op::C, float>) {
+  // sum_rows takes the usual jobs of an operation that sums columns.
+  if constexpr (std::is_same_v<typename Op::C, float> && Op::kSummed == 0) {
     if (launch.all_aligned) {
       if (launch.all_of(DType::bf16)) return as(Form<bf16, true>{}).by_teams();
       if (launch.all_of(DType::f16)) return as(Form<f16, true>{}).by_teams();

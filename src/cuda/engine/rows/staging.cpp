@@ -48,7 +48,7 @@ Staging staging_of(const RowJob& job, int array, const RowPlan& plan, bool skewe
   // A span keeps its misalignment in shared memory, so the pitch must be able to follow it from row to row.
   if (operand.column_stride == 1 && (staging.linear || row_bits % kPackBytes == 0)) {
     staging.mover = Mover::spans;
-    start_bits = address_of(job, array) | row_bits | (plan.slices > 1 ? slice_bytes : 0);
+    start_bits = row_start_bits(job, array) | (plan.slices > 1 ? slice_bytes : 0);
     staging.whole_packs = (start_bits | job.columns * width) % kPackBytes == 0;
     staging.contiguous = staging.linear && plan.slices == 1 && staging.row_stride == row_bytes;
     const bool wants_pitch = staging.whole_packs && (pitch != row_bytes || skewed);
@@ -97,6 +97,10 @@ bool can_replace_first(const RowJob& job, int array, const RowPlan& plan) {
 }
 
 }  // namespace
+
+int64_t row_start_bits(const RowJob& job, int array) {
+  return address_of(job, array) | stride_bits(job, array, job.rows.rank);
+}
 
 bool runs_along_rows(const RowJob& job, int array) {
   const int64_t row_stride = std::abs(job.rows.inner_stride(array));
