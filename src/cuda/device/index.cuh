@@ -116,16 +116,6 @@ bool starts_aligned(const void* data, int width, const Axes<Arrays>& axes, int a
   return misalignment(data, std::min(kPackBytes, lanes * width)) == 0 && strides_divide(axes, array, lanes);
 }
 
-/// Whether two arrays are equally misaligned at every position.
-template <int Arrays>
-bool equally_aligned(const void* a, const void* b, int width, const Axes<Arrays>& axes, int array_a,
-                     int array_b) {
-  for (int i = 0; i < axes.rank; ++i) {
-    if ((axes.stride[array_a][i] - axes.stride[array_b][i]) * width % kPackBytes != 0) return false;
-  }
-  return misalignment(a) == misalignment(b);
-}
-
 EAVES_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 EAVES_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 EAVES_DEVICE int64_t block_index() { return blockIdx.x; }

@@ -6,9 +6,6 @@
 
 namespace eaves::cuda {
 
-/// The shared memory that a span needs at any alignment.
-constexpr int staged_bytes(int span_bytes) { return round_up(span_bytes, kPackBytes) + kPackBytes; }
-
 /// The block calls whole(i) for each aligned pack within a span, and single(i) for the elements left over.
 template <class T, class Whole, class Single>
 EAVES_DEVICE void split_span(const T* span, int count, Whole whole, Single single) {
@@ -34,15 +31,6 @@ EAVES_DEVICE T* stage(std::byte* shared, const T* span, int count) {
 EAVES_DEVICE void finish_staging() {
   wait_copies();
   __syncthreads();
-}
-
-/// Writes a staged span to an address of the same misalignment.
-template <class T>
-EAVES_DEVICE void unstage(T* span, const T* copy, int count) {
-  __syncthreads();
-  split_span(
-      span, count, [&](int i) { store(span + i, load(copy + i)); },
-      [&](int i) { store_bits(span + i, load_bits(copy + i)); });
 }
 
 }  // namespace eaves::cuda
