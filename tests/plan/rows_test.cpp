@@ -92,10 +92,10 @@ TEST(RowPlan, OneLongRowSpreadsOverAWholeCluster) {
   EXPECT_EQ(plan_of({1, 151936, DType::f32}).grid.cluster, kH100.max_cluster);
 }
 
-TEST(RowPlan, AlignedRowsWaitInRegistersAndOthersInSharedMemory) {
+TEST(RowPlan, RowsOfWholeQuadsWaitInRegistersAndOthersInSharedMemory) {
   EXPECT_TRUE(plan_of({8192, 4096}).held);
   EXPECT_FALSE(plan_of({8192, 4095}).held);
-  EXPECT_FALSE(plan_of({.rows = 8192, .columns = 4096, .padding = 8, .shift = 1}).held);
+  EXPECT_TRUE(plan_of({.rows = 8192, .columns = 4096, .padding = 8, .shift = 1}).held);
   EXPECT_FALSE(plan_of({.rows = 8192, .columns = 4096, .transposed = true}).held);
 }
 
@@ -115,6 +115,22 @@ TEST(RowPlan, BlocksThatKeepSumsFitTheDeviceAndNeverOutnumberIt) {
       }
     }
   }
+}
+
+TEST(RowPlan, RowsThatAreOnlyReducedTakeNoCluster) {
+  RowTraits traits = kTraits;
+  traits.written = 0;
+  RowJob job = job_of({1024, 262144});
+  job.operands[1] = {};
+  EXPECT_EQ(plan_rows(job, traits, kH100).driver, RowDriver::split);
+}
+
+TEST(RowPlan, ASecondOperandThatOutgrowsL2IsStaged) {
+  RowTraits traits = kTraits;
+  traits.read = 3;
+  traits.written = 0;
+  EXPECT_TRUE(plan_rows(job_of({64, 4096, DType::f32}), traits, kH100).held);
+  EXPECT_FALSE(plan_rows(job_of({8192, 4096, DType::f32}), traits, kH100).held);
 }
 
 TEST(RowPlan, OnlyBlocksThatHaveSuccessorsPrefetch) {

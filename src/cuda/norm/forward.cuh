@@ -13,6 +13,7 @@ template <class C>
 struct NormOp : RowOp<C> {
   static constexpr unsigned kRead = 1 << kX | 1 << kResidual | 1 << kWeight;
   static constexpr unsigned kWritten = 1 << kResidual | 1 << kOut;
+  static constexpr bool kHoldsLongRows = true;
 
   template <class Chunk>
   static EAVES_DEVICE Chunk::Values read(const Chunk& chunk) {

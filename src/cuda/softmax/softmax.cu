@@ -13,6 +13,7 @@ struct Softmax : ScoresOp<C> {
     C norm;
   };
   static constexpr unsigned kWritten = 1 << kOut;
+  static constexpr int kHeldBytes = 128;
   bool logarithm;
 
   static EAVES_DEVICE Row begin(const RowPlace& /*place*/) { return {}; }

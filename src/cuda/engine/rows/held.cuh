@@ -1,6 +1,6 @@
 #pragma once
 
-// The kernel for aligned rows that fit in registers. A thread loads its run of the first operand and holds it,
+// The kernel for rows that fit in registers. A thread loads its run of the first operand and holds it,
 // as it came. It reads the other operands where it needs them, and writes results straight to memory.
 
 #include "cuda/engine/rows/movers.cuh"
@@ -14,7 +14,7 @@ EAVES_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
 template <class Op, class T>
 class HeldRun {
   static constexpr int kChunk = Op::kChunk;
-  static constexpr int kChunks = kHeldColumns / kChunk;
+  static constexpr int kChunks = held_columns(Op::kHeldBytes, kWidth<T>) / kChunk;
   static constexpr int kQuads = kChunk / kQuad;
 
  public:
@@ -33,11 +33,13 @@ class HeldRun {
     }
   }
 
-  /// Asks L2 for the other operands, which would otherwise be waited for a chunk at a time.
-  EAVES_DEVICE void prefetch() const {
+  /// Asks L2 for the other operands, which would otherwise be waited for a chunk at a time. Only the first
+  /// row asks for what all share: on an H100, asking from every row took layer_norm from 180 us to 276.
+  EAVES_DEVICE void prefetch(bool is_first_row) const {
+    const unsigned wanted = launch_.spans & (is_first_row ? ~0U : launch_.varying);
 #pragma unroll
     for (int array = 1; array < kOperandsOf<Op>; ++array) {
-      if (((Op::kRead & launch_.spans) >> array & 1) == 0) continue;
+      if (((Op::kRead & wanted) >> array & 1) == 0) continue;
       // Neighbouring lanes share a sector, so each asks for another quad of the chunk.
 #pragma unroll 1
       for (int k = (lane_index() & (kQuads - 1)) * kQuad; k < count_; k += kChunk) {
@@ -60,17 +62,26 @@ class HeldRun {
 
   EAVES_DEVICE void load() {
     const T* run = reinterpret_cast<const T*>(rows_[0]);
+    if (!launch_.operands[0].aligned_quads) {
+      // L1 serves a quad's later elements, and nothing outside the row is touched.
+#pragma unroll
+      for (int q = 0; q < kChunks * kQuads; ++q) {
+        quads_[q] =
+            q * kQuad < visible_ ? load_some<T, kQuad>(run + q * kQuad * kWarp, 0, kQuad) : Pack<T, kQuad>{};
+      }
+      return;
+    }
 #pragma unroll
     for (int q = 0; q < kChunks * kQuads; ++q) {
       quads_[q] = q * kQuad < visible_ ? cuda::load<T, kQuad>(run + q * kQuad * kWarp) : Pack<T, kQuad>{};
     }
   }
 
-  template <class Body>
+  template <bool SkipsHidden, class Body>
   EAVES_DEVICE void each_chunk(Body body) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      if (c * kChunk >= count_) break;
+      if (c * kChunk >= (SkipsHidden ? visible_ : count_)) break;
       // Otherwise the compiler would keep what one pass widened for the next, and spill.
 #pragma unroll
       for (int q = c * kQuads; q < (c + 1) * kQuads; ++q) {
@@ -128,7 +139,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task) {
                          0};
   const RowPlace place{launch, tile, 0, exists && first == 0};
   HeldRun<Op, T> run(place, r);
-  if (launch.prefetched == 0 || number < launch.rows_ahead) run.prefetch();
+  if (launch.prefetched == 0 || number < launch.rows_ahead) run.prefetch(number == 0);
   if constexpr (Op::kSummed == 0) begin_kernel();
 
   if (launch.ragged)
@@ -148,7 +159,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task) {
 #pragma unroll
     for (int round = 0; round < Op::kReductions; ++round) {
       State state;
-      run.each_chunk(
+      run.template each_chunk<true>(
           [&](const auto& chunk) { args.op.measure(chunk, args.op.read(chunk), row, round, state); });
       state = state.across(kWarp);
       if (launch.segments > 1) {
@@ -162,7 +173,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task) {
   // All blocks' next rows together would crowd L2, so each asks as late as it can.
   if constexpr (Op::kSummed != 0) look_ahead();
   if constexpr (Op::kWritten != 0) {
-    run.each_chunk([&](const auto& chunk) {
+    run.template each_chunk<false>([&](const auto& chunk) {
       auto values = args.op.read(chunk);
       args.op.write(chunk, values, row);
     });

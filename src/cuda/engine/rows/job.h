@@ -48,6 +48,8 @@ struct RowTraits {
   unsigned written;
   unsigned summed = 0;
   bool short_rows = true;
+  int held_bytes = 0;
+  bool holds_long_rows = false;
 };
 
 }  // namespace eaves::cuda

@@ -12,7 +12,8 @@
 //   conclude(state, row, place, round)    takes the whole row's State, and may write a result for the row
 //   write(chunk, values, row)         writes the chunk's columns
 //
-// read() is called again for each step, so it must have no effects.
+// read() is called again for each step, so it must have no effects. Hidden columns must add nothing to a State,
+// since they may be skipped.
 
 #include <limits>
 
@@ -44,6 +45,11 @@ struct RowOp {
   /// How much of a segment a lane takes. Longer runs cost fewer instructions, and shorter ones give a row more
   /// threads.
   static constexpr int kRunBytes = 128;
+  /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns.
+  static constexpr int kHeldBytes = 0;
+  /// Whether runs stay short enough to be held however long the row. A weight as long as the row would take
+  /// half of each staged tile.
+  static constexpr bool kHoldsLongRows = false;
   /// Arithmetic that holds several arrays at once takes smaller chunks, so as not to spill registers.
   static constexpr int kChunk = kChunkBytes / kWidth<C>;
   /// Whether rows of one chunk are common enough to get the thread driver, which is a third of a kernel's code.

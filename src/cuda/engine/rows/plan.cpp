@@ -1,6 +1,7 @@
 #include "cuda/engine/rows/plan.h"
 
 #include <ostream>
+#include <span>
 
 #include "cuda/engine/rows/staging.h"
 
@@ -30,11 +31,21 @@ constexpr int kHeldThreads = 512;
 constexpr int kSummingThreads = 256;
 /// A larger cluster waits too long for room where the device is full.
 constexpr int kBusyHeldCluster = 8;
-/// The bytes that other blocks read before a prefetched tile is used. Twice as many were level, and four
-/// times slower.
-constexpr int kLookaheadBytes = 3 << 20;
+/// The bytes that other blocks read before a prefetched tile is used. 6 MB took held rows of 4096 from 179 us
+/// to 185, but staged rows of 50257 from 297 to 294, and it suits clusters too.
+constexpr int kHeldLookahead = 3 << 20;
+constexpr int kLongLookahead = 6 << 20;
 /// On an H200, prefetching spans of 512 bytes took f32 softmax_partials from 92% of a copy to 59%.
 constexpr int kLeastPrefetch = 2048;
+/// An operand of up to so many bytes is taken to stay in L2.
+constexpr int kCachedBytes = 8 << 20;
+/// A held row's other operands are read in each pass. With more bytes for each thread, L2 loses them in
+/// between: f32 softmax_backward reached 71% of a copy, and 100% staged.
+constexpr int kMostStreamedRun = 128;
+/// Rows that are only reduced are read once even when they are split. From so many elements in all, and bytes
+/// in a row, that repays two more launches: logsumexp of 262144 columns went from 77% of a copy to 85%.
+constexpr int kLeastSplit = 1 << 24;
+constexpr int kLeastSplitRow = 16384;
 /// The most threads of any block.
 constexpr int kMostThreads = 1024;
 /// The shared memory that CUDA keeps for each block.
@@ -88,18 +99,41 @@ class Planner {
     return std::min<int64_t>(ceil_div(tiles, at_once), ceil_div(kLongestSum, turns));
   }
 
+  /// The widths, added up, of the operands that are read and are too large to stay in L2.
+  [[nodiscard]] int streamed_width() const {
+    int widths = 0;
+    for (int array = 0; array < kMaxRowOperands; ++array) {
+      int64_t bytes = job_.columns * plan_.operands[array].width;
+      for (int axis = 0; axis < job_.rows.rank; ++axis) {
+        if (job_.rows.stride[array][axis] != 0) bytes *= job_.rows.size[axis];
+      }
+      if ((traits_.read >> array & 1) != 0 && bytes > kCachedBytes) widths += plan_.operands[array].width;
+    }
+    return widths;
+  }
+
+  [[nodiscard]] int lookahead_bytes() const {
+    if (keeps_sums()) return kHeldLookahead;
+    if (!plan_.held) return kLongLookahead;
+    // Two streams already crowd L2: rms_norm with a residual took 275 us with a lookahead, and 259 without.
+    if (streamed_width() > plan_.operands[0].width) return 0;
+    return plan_.slices > 1 ? kLongLookahead : kHeldLookahead;
+  }
+
   void look_ahead() {
     int64_t tile_bytes = 0;
     for (int array = 0; array < kMaxRowOperands; ++array) {
       const Staging& staging = plan_.operands[array];
-      if ((traits_.read >> array & 1) == 0 || staging.mover != Mover::spans || staging.pitch == 0) continue;
+      if ((traits_.read >> array & 1) == 0 || staging.mover == Mover::strided || staging.pitch == 0) continue;
       tile_bytes += int64_t{plan_.tile_rows} * staging.pitch;
-      const bool long_spans = staging.contiguous || staging.pitch >= kLeastPrefetch;
-      if (!job_.ragged && (plan_.held ? staging.linear : long_spans)) plan_.prefetched |= 1U << array;
+      const bool pays = plan_.held || staging.mover == Mover::transpose
+                            ? staging.linear
+                            : staging.contiguous || staging.pitch >= kLeastPrefetch;
+      if (pays && !job_.ragged) plan_.prefetched |= 1U << array;
     }
     plan_.blocks_ahead = plan_.grid.blocks < plan_.tasks
                              ? plan_.grid.blocks
-                             : ceil_div<int64_t>(kLookaheadBytes, std::max<int64_t>(1, tile_bytes));
+                             : ceil_div<int64_t>(lookahead_bytes(), std::max<int64_t>(1, tile_bytes));
     plan_.rows_ahead = ceil_div(plan_.blocks_ahead, plan_.slices) * plan_.tile_rows;
     if (plan_.blocks_ahead == 0 || plan_.blocks_ahead >= plan_.tasks) plan_.prefetched = 0;
   }
@@ -123,9 +157,14 @@ class Planner {
              (of.mover == Mover::spans && of.aligned_quads &&
               (of.type == type || of.type == DType::f32 || of.type == DType::boolean));
     };
-    return traits_.compute_width == sizeof(float) && job_.operands[0].data != nullptr &&
-           std::ranges::all_of(plan_.operands, is_plain) && tree.run <= kHeldColumns && tree.lanes == kWarp &&
-           tree.segments <= most_held_segments();
+    const Staging& first = plan_.operands[0];
+    const bool loads =
+        first.mover == Mover::spans && tree.interleaved && (first.aligned_quads || (traits_.written & 1) == 0);
+    const bool fits = tree.lanes == kWarp && tree.run <= held_columns(traits_.held_bytes, size_of(type)) &&
+                      tree.segments <= most_held_segments();
+    return traits_.compute_width == sizeof(float) && loads && fits &&
+           std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain) &&
+           (traits_.summed != 0 || tree.run * streamed_width() <= kMostStreamedRun);
   }
 
   void hold() {
@@ -154,7 +193,10 @@ class Planner {
     const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
                        (try_staging(2 * kSectorBytes, scaled(kSliceBytes)) ||
                         try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
-    if (!whole) cut_into_slices();
+    const bool splits_freely = traits_.written == 0 && traits_.reductions == 1 &&
+                               rows_ * job_.columns >= kLeastSplit &&
+                               job_.columns * size_of(job_.operands[0].type) >= kLeastSplitRow;
+    if (!whole || (splits_freely && plan_.slices > 1)) cut_into_slices();
     assign_threads();
     form_crews(job_, plan_);
   }

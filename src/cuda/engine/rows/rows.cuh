@@ -75,9 +75,10 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
 template <class Op>
 void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   using C = Op::C;
-  const RowTraits traits{kWidth<C>,     Op::kReductions, kWidth<typename Op::State>,
-                         Op::kRunBytes, Op::kRead,       Op::kWritten,
-                         Op::kSummed,   Op::kShortRows};
+  const RowTraits traits{kWidth<C>,         Op::kReductions, kWidth<typename Op::State>,
+                         Op::kRunBytes,     Op::kRead,       Op::kWritten,
+                         Op::kSummed,       Op::kShortRows,  Op::kHeldBytes,
+                         Op::kHoldsLongRows};
   const RowPlan plan = plan_rows(job, traits, queue.info());
   RowArgs<Op> args{op, 0, nullptr, nullptr, RowLaunch(job, plan)};
   const auto launch_all = [&] {

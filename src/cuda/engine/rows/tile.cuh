@@ -153,14 +153,25 @@ EAVES_DEVICE std::byte* row_in_memory(const RowLaunch& launch, int array, int ro
          (Tile::of_block().operands[array].offset + static_cast<unsigned>(row) * staging.row_stride);
 }
 
-/// One warp asks L2 for the spans of a block that will run a little later.
+/// One warp asks L2 for the tile of a block that will run a little later.
 EAVES_DEVICE void prefetch_later_tile(const RowLaunch& launch, int task, int lane) {
   constexpr int kSlots = std::bit_ceil(unsigned{kMaxRowOperands});
   const int64_t later = task + launch.blocks_ahead;
   const int array = lane % kSlots;
-  if (later >= launch.tasks || (launch.prefetched >> array & 1) == 0) return;
-  const Staging& staging = launch.operands[array];
+  if (later >= launch.tasks) return;
   const Tile::Place place = place_of(launch, static_cast<int>(later));
+#pragma unroll 1
+  for (int transposed = 0; (launch.prefetched & launch.strided) >> transposed != 0; ++transposed) {
+    if (((launch.prefetched & launch.strided) >> transposed & 1) == 0) continue;
+    // The tile is a line for each column.
+    const int64_t stride = launch.operands[transposed].column_stride;
+    const std::byte* line = locate_row(launch, transposed, place, 0) + lane * stride;
+#pragma unroll 1
+    for (int column = lane; column < place.columns; column += kWarp, line += kWarp * stride)
+      prefetch_to_l2(line);
+  }
+  if (((launch.prefetched & launch.spans) >> array & 1) == 0) return;
+  const Staging& staging = launch.operands[array];
 #pragma unroll 1
   for (int row = lane / kSlots; row < (staging.contiguous ? 1 : place.rows); row += kWarp / kSlots) {
     prefetch_span(locate_row(launch, array, place, row),

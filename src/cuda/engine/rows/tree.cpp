@@ -38,7 +38,7 @@ RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool oute
     longest *= columns > kShortOuterRow ? kOuterRuns : 1;
   } else if (!interleaved) {
     longest *= kOddRuns;
-  } else if (columns <= kLongestShortRow) {
+  } else if (columns <= kLongestShortRow || traits.holds_long_rows) {
     longest = std::min(longest, kHeldColumns);
   }
   longest = std::max(chunk, longest);

@@ -10,8 +10,11 @@ inline constexpr int kQuad = 4;
 /// It computes on a chunk of quads at a time, which fills so many bytes of registers.
 inline constexpr int kChunkBytes = 64;
 
-/// The longest run that a thread holds in registers.
+/// A run that any operation can hold in registers, in any type.
 inline constexpr int kHeldColumns = 32;
+
+/// The longest run that is held, of elements of `width` bytes.
+constexpr int held_columns(int held_bytes, int width) { return std::max(kHeldColumns, held_bytes / width); }
 
 /// Rows along an outer axis come many to a tile, so each needs few lanes.
 inline constexpr int kOuterLanes = 8;
