@@ -33,6 +33,9 @@ constexpr int power_of_two(int64_t value, int low, int high) {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(value, low, high))));
 }
 
-constexpr int log2_of(int power) { return std::countr_zero(static_cast<unsigned>(power)); }
+/// Not std::countr_zero: in device code nvcc 13.0 makes that 32 for any run-time value, with no warning.
+constexpr int log2_of(int power) {
+  return static_cast<int>(std::bit_width(static_cast<unsigned>(power & -power) - 1));
+}
 
 }  // namespace eaves::cuda
