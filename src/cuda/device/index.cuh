@@ -117,6 +117,7 @@ bool starts_aligned(const void* data, int width, const Axes<Arrays>& axes, int a
 }
 
 EAVES_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+EAVES_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
 EAVES_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 EAVES_DEVICE int64_t block_index() { return blockIdx.x; }
 

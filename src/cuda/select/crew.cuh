@@ -23,7 +23,6 @@ EAVES_DEVICE Wide max_of_lanes(Wide own) {
   return largest;
 }
 
-EAVES_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
 EAVES_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 
 /// The sum of this lane's integer and those before it.

@@ -8,8 +8,6 @@
 
 namespace eaves::cuda {
 
-EAVES_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
-
 /// One lane's run of one row. Its team is a whole warp, so all its addresses differ by constants.
 template <class Op, class T>
 class HeldRun {
@@ -82,12 +80,8 @@ class HeldRun {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       if (c * kChunk >= (SkipsHidden ? visible_ : count_)) break;
-      // Otherwise the compiler would keep what one pass widened for the next, and spill.
 #pragma unroll
-      for (int q = c * kQuads; q < (c + 1) * kQuads; ++q) {
-#pragma unroll
-        for (uint32_t& word : quads_[q].word) asm volatile("" : "+r"(word));
-      }
+      for (int q = c * kQuads; q < (c + 1) * kQuads; ++q) forget_widened(quads_[q]);
       body(Chunk<float, kChunk, HeldForm<T>, false>(launch_, rows_, c * kChunk * kWarp, count_ - c * kChunk,
                                                     visible_ - c * kChunk, quads_ + c * kQuads));
     }

@@ -28,7 +28,7 @@ constexpr int kSpreadSegments = 16;
 constexpr int kSparseHeldThreads = 256;
 constexpr int kHeldThreads = 512;
 /// Larger blocks leave fewer partial sums to join, but their rows wait for each other. Not measured.
-constexpr int kSummingThreads = 256;
+constexpr int kHeldSummingThreads = 256;
 /// A larger cluster waits too long for room where the device is full.
 constexpr int kBusyHeldCluster = 8;
 /// The bytes that other blocks read before a prefetched tile is used. 6 MB took held rows of 4096 from 179 us
@@ -182,7 +182,7 @@ class Planner {
     plan_.held = true;
     plan_.row_teams = static_cast<int>(ceil_div(segments, slices));
     const int row_threads = plan_.row_teams * plan_.tree.lanes;
-    const int threads = keeps_sums() ? scaled(kSummingThreads) : kBlockThreads;
+    const int threads = keeps_sums() ? scaled(kHeldSummingThreads) : kBlockThreads;
     plan_.rows_at_once = slices > 1 ? 1 : std::max(1, threads / row_threads);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);

@@ -6,7 +6,7 @@ namespace eaves::cuda {
 namespace {
 
 /// Runs are so many times longer along an outer axis, and in rows that are read by element. On an H100 that
-/// took bf16 softmax of 197 columns to 147 us.
+/// took bf16 softmax of 197 columns from 179 us to 146.
 constexpr int kOuterRuns = 2;
 constexpr int kOddRuns = 2;
 constexpr int kShortOuterRow = 1024;
