@@ -5,6 +5,7 @@
 
 #include "eaves/decoder.h"
 #include "ops/heads.h"
+#include "ops/softcap.h"
 
 namespace eaves {
 namespace {
@@ -104,9 +105,6 @@ void decode_attention(const View& q, const View& k_cache, const View& v_cache, c
   lse.require_shape({rows, heads});
   const int64_t capacity = check_paging(page_table, keys, sequences);
   call.require_at_least("window", options.window.value_or(1), 1);
-  if (options.softcap && !(*options.softcap > 0 && std::isfinite(*options.softcap))) {
-    call.refuse("softcap", "be positive and finite", text(*options.softcap));
-  }
   result.require_apart(queries, keys, values, counts, page_table, offsets, sinks, k_scale, v_scale, lse);
   lse.require_apart(queries, keys, values, counts, page_table, offsets, sinks, k_scale, v_scale);
   constexpr int64_t kLongest = DecodeAttentionProblem::kLongest;
@@ -141,7 +139,7 @@ void decode_attention(const View& q, const View& k_cache, const View& v_cache, c
       .sinks_stride = sinks.stride(0),
       .window = std::min(options.window.value_or(kLongest), kLongest),
       .scale = options.scale.value_or(1 / std::sqrt(std::max<int64_t>(features, 1))),
-      .softcap = options.softcap.value_or(0)};
+      .softcap = checked_softcap(call, options.softcap, lse.type())};
   if (call.on_cpu() && offsets.present()) check_offsets(offsets, rows);
   if (call.on_cpu() && page_table.present()) check_pages(page_table, counts, offsets, problem);
   if (!lse.empty()) call.run(problem);

@@ -1,10 +1,8 @@
 #include "problem/loss.h"
 
-#include <cmath>
-
 #include "cpu/walk.h"
 #include "eaves/training.h"
-#include "ops/call.h"
+#include "ops/softcap.h"
 
 namespace eaves {
 namespace {
@@ -22,9 +20,6 @@ void check_targets(const Argument& targets, const CrossEntropyProblem& problem) 
 void check_options(const Call& call, const CrossEntropyOptions& options) {
   if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
     call.refuse("label_smoothing", "be from 0 to 1", text(options.label_smoothing));
-  }
-  if (options.softcap && !(*options.softcap > 0 && std::isfinite(*options.softcap))) {
-    call.refuse("softcap", "be positive and finite", text(*options.softcap));
   }
   if (options.gradient) return;
   if (options.alpha.data() != nullptr) call.refuse("alpha", "be 1 without gradient", "an array");
@@ -52,6 +47,7 @@ void cross_entropy(const View& logits, const View& targets, const MutableView& o
   gradient.require_like(scores);
   row_scale.require_like(loss);
   check_options(call, options);
+  const double softcap = checked_softcap(call, options.softcap, compute);
   const ScalarArgument alpha = call.scalar("alpha", options.alpha, compute);
   gradient.require_apart_or_same(scores);
   gradient.require_apart(classes, alpha, row_scale);
@@ -71,7 +67,7 @@ void cross_entropy(const View& logits, const View& targets, const MutableView& o
       .alpha = alpha.factor(),
       .ignore_index = options.ignore_index,
       .smoothing = options.label_smoothing,
-      .softcap = options.softcap.value_or(0),
+      .softcap = softcap,
       .columns = scores.size(-1),
       .column_stride = {scores.run_stride(), gradient.run_stride()},
       .rows = loop_over<5>(logits.shape(), logits.rank() - 1, CrossEntropyProblem::kLogits, strides_of)};

@@ -1,10 +1,10 @@
 #include "eaves/move.h"
 
-#include <cmath>
 #include <limits>
 
 #include "core/axes.h"
 #include "ops/engines.h"
+#include "ops/softcap.h"
 
 namespace eaves {
 namespace {
@@ -68,11 +68,9 @@ void copy(const View& x, const MutableView& out, const CopyOptions& options, con
     const DType compute = compute_type(x.dtype(), out.dtype());
     const CheckedCoefficient alpha(call, "alpha", options.alpha, MapOptions().alpha, compute, result);
     const CheckedCoefficient bias(call, "bias", options.bias, MapOptions().bias, compute, result);
-    if (options.softcap && !(*options.softcap > 0 && std::isfinite(*options.softcap))) {
-      call.refuse("softcap", "be positive and finite", text(*options.softcap));
-    }
+    const double softcap = checked_softcap(call, options.softcap, compute);
     run_map(call, MapOp::scale, {&source, &alpha.array, &bias.array}, {&result},
-            {.alpha = alpha.factor, .bias = bias.factor, .softcap = options.softcap.value_or(0)});
+            {.alpha = alpha.factor, .bias = bias.factor, .softcap = softcap});
   } else if (!coincide(result.bytes(), source.bytes())) {
     move_axes(call, source, result, [](int axis) { return axis; });
   }

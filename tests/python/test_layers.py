@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import eaves
 from cases import CASES, Draw
-from places import assert_close
+from places import assert_close, fetch
 
 LAYERS = [
     case
@@ -98,3 +98,15 @@ def test_options_that_make_no_sense_are_refused(place):
     }.items():
         with pytest.raises(ValueError, match=f": {argument} .*must"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("cap", "scores"), [(1e300, [0, 1, 2]), (1e39, [0, 1, 2]), (1e-39, [0] * 3), (1e-50, [0] * 3)]
+)
+def test_a_soft_cap_beyond_the_range_of_the_compute_type(cap, scores, place):
+    x, scores = place.array([0, 1, 2]), torch.tensor(scores, dtype=torch.float64)
+    assert (fetch(eaves.copy(x, softcap=cap)) - scores).abs().max() < 1e-37
+    assert_close(eaves.cross_entropy(x, place.array(1, torch.int64), softcap=cap), -scores.log_softmax(0)[1])
+    cache, lengths = x.reshape(1, 3, 1, 1), place.array([3], torch.int64)
+    _, lse = eaves.decode_attention(place.array([[[1]]]), cache, cache, lengths, softcap=cap)
+    assert_close(lse, [[scores.logsumexp(0)]])
