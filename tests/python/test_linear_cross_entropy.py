@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-import eaves.nn
+import eaves
 import reference
 from cases import FLOATS
+from eaves._torch import linear_loss
 from eaves.nn import linear_cross_entropy
 
 CLASSES = 101
@@ -17,7 +18,7 @@ CLASSES = 101
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(eaves.nn, "LOGITS_BYTES", 3000)
+    monkeypatch.setattr(linear_loss, "LOGITS_BYTES", 3000)
 
 
 def draw(dtype, device="cpu", rows=(3, 17)):
@@ -99,14 +100,14 @@ def test_a_scaled_loss_keeps_gradients_that_float16_would_lose(torch_place):
 def test_the_logits_stay_within_their_bytes(monkeypatch):
     sizes, real = [], eaves.cross_entropy
     monkeypatch.setattr(
-        eaves,
+        linear_loss.ops,
         "cross_entropy",
         lambda x, *a, **k: sizes.append(x.untyped_storage().nbytes()) or real(x, *a, **k),
     )
     leaves, targets = draw(torch.float32)
     linear_cross_entropy(*leaves[:2], targets)
     assert len(sizes) > 1
-    assert max(sizes) <= eaves.nn.LOGITS_BYTES
+    assert max(sizes) <= linear_loss.LOGITS_BYTES
 
 
 def test_it_compiles_to_one_graph():
@@ -139,6 +140,8 @@ def test_bad_arguments_are_named():
         ("targets", targets.float(), TypeError),
         ("targets", targets.clamp(min=CLASSES), ValueError),
         ("softcap", 0.0, ValueError),
+        ("softcap", "30", TypeError),
+        ("ignore_index", 1.5, TypeError),
         ("reduction", "none", ValueError),
     ]:
         with pytest.raises(error, match=f"cross_entropy: {name} must"):

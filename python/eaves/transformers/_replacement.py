@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from eaves._torch.linear_loss import FLOATS
 
 
 class Replacement:
