@@ -133,8 +133,9 @@ def qwen_experts(load: Loader, name: str, count: int, hidden: int) -> tuple[Line
     """They are saved one by one, or already stacked."""
     weights = load.weights
     if f"{name}.gate_up_proj" in weights.tensors:
-        down = weights.saved(f"{name}.down_proj", count, hidden, None)
-        gate_up = weights.saved(f"{name}.gate_up_proj", count, 2 * down.shape[-1], hidden)
+        read = weights.matrix if weights.is_quantized(f"{name}.gate_up_proj") else weights.saved
+        down = read(f"{name}.down_proj", count, hidden, None)
+        gate_up = read(f"{name}.gate_up_proj", count, 2 * down.shape[-1], hidden)
         return Linear([load.placed(gate_up)]), Linear([load.placed(down)])
     inner = weights.matrix(f"{name}.0.gate_proj", None, hidden).shape[0]
 
@@ -146,11 +147,11 @@ def qwen_experts(load: Loader, name: str, count: int, hidden: int) -> tuple[Line
 
 
 def gpt_oss_experts(load: Loader, name: str, count: int, hidden: int) -> tuple[Linear, Linear]:
-    """Plain ones are saved transposed, and the rows of gate and up alternate."""
+    """They are MXFP4, or plain and saved transposed. The rows of gate and up alternate."""
     weights = load.weights
 
     def saved(part: str, rows: int, columns: int | None) -> Matrix:
-        if weights.is_quantized(f"{name}.{part}"):
+        if f"{name}.{part}_blocks" in weights.tensors:
             return weights.matrix(f"{name}.{part}", count, rows, columns)
         return weights.saved(f"{name}.{part}", count, columns, rows).mT
 

@@ -14,7 +14,7 @@ from model_folder.tensors import Tensors
 
 Matrix = Tensor | eaves.Quantized
 
-MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_blocks")
+MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_scale_inv", "_blocks")
 """A quantised layer has one of these after its name. A checkpoint may leave any layer plain."""
 
 

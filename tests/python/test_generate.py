@@ -1,5 +1,6 @@
 """examples/generate.py against transformers, and against itself however its work is batched."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -249,6 +250,30 @@ def test_a_quantised_checkpoint_is_its_restored_weights(ours, tmp_path, name, en
     change(small, "config.json", quantization_config=None)
     with pytest.raises(SystemExit, match="_proj"):
         ours(small, [PROMPT], device=device)
+
+
+def test_experts_that_were_saved_stacked_in_fp8(ours, tmp_path):
+    tensors = {
+        key: it.clone()
+        for key, it in load_file(save_random("qwen3_moe", tmp_path) / "model.safetensors").items()
+    }
+    stacks = {}
+    for layer, (stack, parts) in itertools.product(
+        range(2), {"gate_up": ["gate", "up"], "down": ["down"]}.items()
+    ):
+        name = f"model.layers.{layer}.mlp.experts"
+        keys = [f"{name}.{expert}.{part}_proj" for expert in range(QWEN_MOE["num_experts"]) for part in parts]
+        for key in keys:
+            tensors |= {key + suffix: it for suffix, it in fp8_blocks(tensors[f"{key}.weight"])[0].items()}
+        for suffix in "", "_scale_inv":
+            joined = torch.cat([tensors[f"{key}.weight{suffix}"] for key in keys])
+            stacks[f"{name}.{stack}_proj{suffix}"] = joined.unflatten(0, (QWEN_MOE["num_experts"], -1))
+    change(tmp_path, "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 64]})
+    lines = []
+    for saved in tensors, {key: it for key, it in tensors.items() if ".experts." not in key} | stacks:
+        save_file(saved, tmp_path / "model.safetensors")
+        lines.append(ours(tmp_path, [PROMPT]))
+    assert lines[0] == lines[1]
 
 
 @pytest.mark.model
