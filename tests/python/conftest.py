@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -15,6 +16,21 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def seeds(request):
+    """Gives the seeds of a random test. Only what the last one printed is kept, so a failure shows its own."""
+
+    def each(usual_count):
+        chosen, effort = os.environ.get("EAVES_TEST_SEED"), float(os.environ.get("EAVES_TEST_EFFORT", 1))
+        for seed in [int(chosen)] if chosen else range(math.ceil(usual_count * effort)):
+            if request.config.getoption("capture") != "no":
+                request.getfixturevalue("capsys").readouterr()
+            print(f"EAVES_TEST_SEED={seed}", flush=True)
+            yield seed
+
+    return each
 
 
 @pytest.fixture(params=TORCH + NUMPY_LIKE, ids=str)

@@ -77,12 +77,14 @@ def is_contiguous(array):
     return array.is_contiguous() if isinstance(array, torch.Tensor) else array.flags.c_contiguous
 
 
+def in_bytes(x):
+    """A row for each element of a CPU tensor."""
+    return x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8).view(-1, x.itemsize)
+
+
 def same_bits(a, b):
     a, b = fetch(a), fetch(b)
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    bits = getattr(torch, SAME_WIDTH[a.element_size()])
-    return torch.equal(a.view(bits), b.view(bits))
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(in_bytes(a), in_bytes(b))
 
 
 def assert_close(got, want, slack=3e-5):

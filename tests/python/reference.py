@@ -6,6 +6,9 @@ import torch
 
 from eaves import Quantized
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+TOPS = {"float8_e4m3fn": 448, "int8": 127, "uint4": 7, "e2m1": 6}
+
 
 def copy(x, dtype=None, alpha=None, bias=None, softcap=None):
     y = x if alpha is None else alpha * x
@@ -23,7 +26,14 @@ def permute_matrix(x, layout, sizes, inverse=False):
             return t.reshape(shape)
         return t.permute(*reversed(range(t.ndim))).reshape(shape[::-1]).permute(*reversed(range(len(shape))))
 
-    assert not inverse
+    if inverse:  # each element goes back to where the layout took it from
+        *batch, m, n = x.shape
+        if layout.startswith("bmm"):
+            before = (len(x) * sizes[0], *((m, n // sizes[0]) if "row" in layout else (m // sizes[0], n)))
+        else:
+            before = (*batch, m // sizes[1] * sizes[0], n // sizes[0] * sizes[1])
+        sources = permute_matrix(torch.arange(x.numel()).view(before), layout, sizes)
+        return x.flatten()[sources.flatten().argsort()].view(before)
     m, n = x.shape[-2:]
     if layout == "bmm0213_row":
         return x.unflatten(0, (-1, sizes[0])).transpose(1, 2).flatten(2)
@@ -50,31 +60,38 @@ def top_k(x, k):
 
 def kept_shares(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     temperature, top_k, top_p, min_p = (
-        torch.as_tensor(it)[..., None] for it in (temperature, top_k, top_p, min_p)
+        torch.as_tensor(it, dtype=torch.float64)[..., None].nan_to_num(0).clamp(min=0)
+        for it in (temperature, top_k, top_p, min_p)
     )
     ranked, order = logits.sort(descending=True, stable=True)
-    beyond = (torch.arange(logits.shape[-1]) >= top_k) & (top_k > 0)
-    shares = (ranked / temperature).masked_fill(beyond, -torch.inf).softmax(-1)
-    shares = shares * (shares.cumsum(-1) - shares < top_p) * (shares >= min_p * shares[..., :1])
+    rank, peak = torch.arange(logits.shape[-1]), ranked[..., :1]
+    shares = ((ranked - peak) / temperature).masked_fill((rank >= top_k) & (top_k > 0), -math.inf).softmax(-1)
+    kept = ((shares.cumsum(-1) - shares < top_p) | (top_p >= 1)) & (
+        shares >= min_p.clamp(max=1) * shares[..., :1]
+    )
+    shares = (shares * (kept | (rank == 0))).where((temperature > 0) & (peak < math.inf), rank == 0)
     return torch.zeros_like(shares).scatter(-1, order, shares / shares.sum(-1, keepdim=True))
 
 
 def sample(logits, uniform, **options):
-    return (kept_shares(logits, **options).cumsum(-1) <= uniform[..., None]).sum(-1)
+    tokens = (kept_shares(logits, **options).cumsum(-1) <= uniform[..., None]).sum(-1)
+    return tokens.where(logits.amax(-1) > -math.inf, -1)
 
 
 def add(a, b):
     return a + b
 
 
-def column_sum(x, dtype=None):
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).sum(0)
+def column_sum(x, dtype=None, accumulate=False, out=None):
+    total = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).sum(0)
+    return out.add_(total) if accumulate else total
 
 
 def scores_of(x, scale=1.0, mask=None, causal=False, lengths=None, dtype=None):
     scores, columns = scale * x, torch.arange(x.shape[-1])
     if mask is not None:
-        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        visible, added = (mask, 0) if mask.dtype == torch.bool else (mask != -math.inf, mask)
+        scores = (scores + added).where(visible, -math.inf)
     if causal:
         rows = torch.arange(x.shape[-2])[:, None]
         scores = scores.where(columns <= rows + len(columns) - len(rows), -math.inf)
@@ -87,7 +104,8 @@ def logsumexp(x, axis=-1, **options):
 
 def log_softmax(x, axis=-1, **options):
     scores = scores_of(x, **options)
-    return scores.log_softmax(axis).where(scores > -math.inf, -math.inf)
+    spoilt = ~(scores < math.inf).all(axis, keepdim=True)
+    return scores.log_softmax(axis).where((scores > -math.inf) | spoilt, -math.inf)
 
 
 def softmax(x, axis=-1, **options):
@@ -98,28 +116,36 @@ def softmax_backward(y, dy, axis=-1, scale=1.0):
     return scale * y * (dy - (y * dy).sum(axis, keepdim=True))
 
 
+def below(scores, peak):
+    """exp(scores - peak), which is 0 where both are -inf."""
+    return (scores - peak).exp().where(peak != -math.inf, 0)
+
+
 def softmax_partials(x, tile=128, scale=1.0):
-    tiles = (scale * x).split(tile, -1)
-    peaks = [t.amax(-1) for t in tiles]
-    totals = [(t - peak[..., None]).exp().sum(-1) for t, peak in zip(tiles, peaks, strict=True)]
-    return torch.stack(peaks, -2), torch.stack(totals, -2)
+    tile = min(tile, x.shape[-1])
+    tiles = torch.nn.functional.pad(scale * x, (0, -x.shape[-1] % tile), value=-math.inf).unflatten(
+        -1, (-1, tile)
+    )
+    peaks = tiles.amax(-1, keepdim=True)
+    return peaks[..., 0].mT, below(tiles, peaks).sum(-1).mT
 
 
 def softmax_finalize(peak, total):
     top = peak.amax(-2)
-    return top, 1 / (total * (peak - top[..., None, :]).exp()).sum(-2)
+    whole = (total.where(peak != -math.inf, 0) * below(peak, top[..., None, :])).sum(-2)
+    return top, (1 / whole).where(top != -math.inf, 0)
 
 
 def softmax_apply(x, peak, inverse, scale=1.0, dtype=None):
-    return (scale * x - peak[..., None]).exp() * inverse[..., None]
+    return below(scale * x, peak[..., None]) * inverse[..., None]
 
 
 def softmax_finalize_grouped(peak, total, sizes, peak_offsets, total_offsets, tile=128):
     for (m, n), p, t in zip(sizes.tolist(), peak_offsets.tolist(), total_offsets.tolist(), strict=True):
-        count = math.ceil(n / tile) * m
-        peak[p : p + m], total[t : t + m] = softmax_finalize(
-            peak[p : p + count].view(-1, m), total[t : t + count].view(-1, m)
-        )
+        if count := math.ceil(n / tile) * m:
+            peak[p : p + m], total[t : t + m] = softmax_finalize(
+                peak[p : p + count].view(-1, m), total[t : t + count].view(-1, m)
+            )
 
 
 def matmul_softmax(a, b, **options):
@@ -128,14 +154,15 @@ def matmul_softmax(a, b, **options):
 
 def merge_attention(values, lse, base=math.e):
     values, natural = torch.stack(list(values)), torch.stack(list(lse)) * math.log(base)
-    return (natural.softmax(0)[..., None] * values).sum(0), natural.logsumexp(0) / math.log(base)
+    values, natural = values.where(~natural.isinf()[..., None], 0), natural.where(~natural.isinf(), -math.inf)
+    return (softmax(natural, 0)[..., None] * values).sum(0), natural.logsumexp(0) / math.log(base)
 
 
 def rope(q, k, cos, sin, layout, positions=None, rotary_dim=None, interleaved=False, backward=False):
     if positions is not None:
         cos, sin = cos[positions], sin[positions]
     turn = torch.complex(cos, -sin if backward else sin).unsqueeze(-3 if layout == "bhsd" else -2)
-    width = 2 * cos.shape[-1]
+    turn, width = turn[0] if turn.ndim > q.ndim else turn, 2 * cos.shape[-1]
 
     def rotated(x):
         head = x[..., :width]
@@ -160,10 +187,9 @@ def rope_at(q, k, frequencies, positions, **options):
 
 
 def append_kv(k, v, k_cache, v_cache, slots, k_scale=1.0, v_scale=1.0):
-    for token, slot in enumerate(slots.tolist()):
-        if slot >= 0:
-            where = divmod(slot, k_cache.shape[1])
-            k_cache[where], v_cache[where] = k[token] / k_scale, v[token] / v_scale
+    stored = slots >= 0
+    where = slots[stored] // k_cache.shape[1], slots[stored] % k_cache.shape[1]
+    k_cache[where], v_cache[where] = k[stored] / k_scale, v[stored] / v_scale
 
 
 def rope_append(q, k, v, frequencies, positions, k_cache, v_cache, slots, interleaved=False, **scales):
@@ -172,28 +198,90 @@ def rope_append(q, k, v, frequencies, positions, k_cache, v_cache, slots, interl
     return q
 
 
-def gemv(a, x, alpha=1.0, row_scale=1.0, dtype=None):
-    return alpha * row_scale * (a @ x)
+def gemv(a, x, alpha=1.0, beta=0.0, row_scale=1.0, dtype=None, out=None):
+    y = alpha * row_scale * (a @ x) if alpha != 0 else a.new_zeros(len(a))
+    y = y + beta * out if beta != 0 else y
+    return y if out is None else out.copy_(y)
 
 
-def dequantize(codes, scales, dtype=None):
-    return codes * scales
+def by_element(blocks, block, shape):
+    rows, columns = (torch.arange(size) // step for size, step in zip(shape[-2:], block, strict=True))
+    return blocks[..., rows[:, None], columns]
 
 
-def quantize(x, code, block):
-    blocks = x.unflatten(-1, (-1, block[1]))
-    scales = (blocks.abs().amax(-1) / 127).float().double()
-    return Quantized((blocks / scales[..., None]).round().flatten(-2), scales, code, block)
+def scales_of(weight):
+    scales = weight.scales
+    return (
+        (scales.double() - 127).exp2().where(scales != 255, math.nan) if scales.dtype == torch.uint8 else scales
+    )
+
+
+def dequantize(weight=None, dtype=None, codes=None, scales=None):
+    """Of a Quantized or a plain weight, or else of int8 codes with a scale each."""
+    if not isinstance(weight, Quantized):
+        return codes * scales if weight is None else weight
+    codes, scales = weight.codes, scales_of(weight)
+    if weight.code in ("uint4", "e2m1"):
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
+    if weight.code == "e2m1":
+        codes = torch.cat([E2M1, -E2M1])[codes]
+    if weight.code == "uint4":
+        codes = codes - (8 if weight.zeros is None else by_element(weight.zeros, weight.block, codes.shape))
+    factor = torch.as_tensor(weight.factor, dtype=torch.float64)[..., None, None]
+    return codes * by_element(factor * scales, weight.block, codes.shape)
+
+
+def numbers_of(name):
+    """The finite numbers of a narrow type, from +0 upwards, so that each lies at the index of its bits."""
+    dtype = getattr(torch, name)
+    bits = torch.arange(2 ** (8 * dtype.itemsize - 1)).to(torch.int8 if dtype.itemsize == 1 else torch.int16)
+    numbers = bits.view(dtype).double()
+    return numbers[numbers.isfinite()]
+
+
+def nearest(numbers, x):
+    """The index of the nearest to each x, and at a tie the even one."""
+    middles = (numbers[:-1] + numbers[1:]) / 2
+    lower, upper = (torch.bucketize(x.contiguous(), middles, right=right) for right in (False, True))
+    return lower.where(lower % 2 == 0, upper)
+
+
+def quantize(x, code, block, scale_dtype="float32", factor=1.0):
+    height, width = (min(size, step) for size, step in zip(x.shape[-2:], block, strict=True))
+    padded = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % width, 0, -x.shape[-2] % height))
+    largest = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-1, -3))
+    divisor = torch.as_tensor(factor, dtype=torch.float64)[..., None, None]
+    wanted = (largest / (TOPS[code] * divisor)).where(largest != 0, 1)
+    if scale_dtype == "float32":
+        scales = wanted.float().double().clamp(min=2.0**-149).nan_to_num(math.nan, math.nan)
+    else:
+        held = (
+            torch.arange(-127.0, 128).double().exp2() if scale_dtype == "uint8" else numbers_of(scale_dtype)[1:]
+        )
+        index = torch.bucketize(wanted.nan_to_num(math.inf, math.inf).contiguous(), held)
+        scales = torch.cat([held, held.new_full([1], math.nan)])[index]
+    levels = (x / by_element(divisor * scales, block, x.shape)).nan_to_num(0)
+    if code == "float8_e4m3fn":
+        codes = numbers_of(code)[nearest(numbers_of(code), levels.abs())].copysign(levels)
+    elif code == "e2m1":
+        codes = nearest(E2M1, levels.abs()) + 8 * levels.signbit()
+    else:
+        codes = levels.round().clamp(-TOPS[code], TOPS[code]).long() + 8 * (code == "uint4")
+    if code in ("uint4", "e2m1"):
+        codes = codes[..., 0::2] + 16 * codes[..., 1::2]
+    return Quantized(codes, scales, code, block, None, factor)
 
 
 def linear(x, weight=None, bias=0, dtype=None, **small):
-    return x @ (dequantize(**small) if small else weight).T + bias
+    return x @ dequantize(weight, **small).T + bias
 
 
-def expert_linear(x, weight, experts, bias=None, mix=None):
-    rows = (weight[experts] @ x.reshape(len(x), -1, x.shape[-1], 1))[..., 0]
-    rows = (rows if bias is None else rows + bias[experts]) * (experts >= 0)[..., None]
-    return rows if mix is None else (rows * mix[..., None]).sum(1)
+def expert_linear(x, weight, experts, bias=None, mix=None, dtype=None):
+    weight, x = dequantize(weight), x if x.ndim == 3 else x[:, None].expand(*experts.shape, -1)
+    rows = x.new_zeros(*experts.shape, weight.shape[1])
+    for expert, matrix in enumerate(weight):
+        rows[experts == expert] = linear(x[experts == expert], matrix, 0 if bias is None else bias[expert])
+    return rows if mix is None else (rows * mix.where(experts >= 0, 0)[..., None]).sum(1)
 
 
 def dot(x, y):
@@ -205,7 +293,7 @@ def nrm2(x):
 
 
 def axpy(alpha, x, y):
-    return y.add_(alpha * x)
+    return y.add_(alpha * x) if alpha != 0 else y
 
 
 def scal(alpha, x):
@@ -225,12 +313,15 @@ def layer_norm(x, weight=None, bias=None, eps=1e-5, residual=None):
 
 
 def swiglu(gate, up, slope=1.0, limit=math.inf, up_offset=0.0):
-    gate = gate.clamp(max=limit)
-    return gate * (slope * gate).sigmoid() * (up.clamp(-limit, limit) + up_offset)
+    gate, up = gate.where(~(gate > limit), limit), up.where(~(up.abs() > limit), limit * up.detach().sign())
+    return gate * (slope * gate).sigmoid() * (up + up_offset)
 
 
 def geglu(gate, up, approximate="none"):
-    return torch.nn.functional.gelu(gate, approximate=approximate) * up
+    """PyTorch's own gelu loses the negative tail."""
+    if approximate == "tanh":
+        return gate * (math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)).sigmoid() * up
+    return gate * (-gate / math.sqrt(2)).erfc() / 2 * up
 
 
 def pulled_back(function, dy, *arrays, **options):
@@ -264,7 +355,10 @@ def cross_entropy(logits, targets, softcap=None, gradient=None, alpha=1.0, **opt
 
     loss = losses(logits)
     if gradient is not None:
-        gradient.copy_(alpha * pulled_back(losses, torch.ones_like(loss), logits)[0])
+        counted = targets != options.get("ignore_index", -100)
+        gradient.copy_(
+            (alpha * pulled_back(losses, torch.ones_like(loss), logits)[0]).where(counted[..., None], 0)
+        )
     return loss
 
 
@@ -284,20 +378,22 @@ def decode_attention(
 ):
     offsets = range(len(q) + 1) if query_offsets is None else query_offsets.tolist()
     values, sums = q.new_zeros(*q.shape[:2], v_cache.shape[-1]), q.new_full(q.shape[:2], -torch.inf)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
     for b, length in enumerate(lengths.tolist()):
-        pages = [b] if page_table is None else page_table[b]
-        for row in range(offsets[b], offsets[b + 1]):
-            end = max(0, length - (offsets[b + 1] - 1 - row))
-            seen = slice(max(0, end - (window or end)), end)
-            k, v = (
-                cache[pages].flatten(0, 1)[seen].repeat_interleave(q.shape[1] // cache.shape[2], 1)
-                for cache in (k_cache * k_scale, v_cache * v_scale)
-            )
-            scores = torch.einsum("hd,thd->ht", q[row], k) * (scale or q.shape[-1] ** -0.5)
-            if softcap:
-                scores = softcap * (scores / softcap).tanh()
-            if sinks is not None:
-                scores = torch.cat([scores, sinks[:, None]], 1)
-            values[row] = torch.einsum("ht,thd->hd", scores.softmax(-1)[:, : len(v)], v)
-            sums[row] = scores.logsumexp(-1)
+        rows, pages = (
+            slice(offsets[b], offsets[b + 1]),
+            torch.tensor([b]) if page_table is None else page_table[b],
+        )
+        count, size = rows.stop - rows.start, k_cache.shape[1]
+        length = max(0, min(length, len(pages) * size))
+        ends = torch.arange(length - count + 1, length + 1)[:, None, None, None]
+        starts = ends - (window or length)
+        tokens = torch.arange(max(0, length - count + 1 - (window or length)) if count else length, length)
+        k, v = (cache[pages[tokens // size], tokens % size] for cache in (k_cache, v_cache))
+        scores = torch.einsum("nhgd,thd->nhgt", q[rows].unflatten(1, (k.shape[1], -1)), k * k_scale) * scale
+        scores = copy(scores, softcap=softcap).where((starts <= tokens) & (tokens < ends), -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.reshape(*scores.shape[1:3], 1).expand(count, -1, -1, 1)], -1)
+        values[rows] = torch.einsum("nhgt,thd->nhgd", softmax(scores)[..., : len(v)], v * v_scale).flatten(1, 2)
+        sums[rows] = scores.logsumexp(-1).flatten(1)
     return values, sums
