@@ -262,6 +262,8 @@ def summary(result: Frequencies) -> tuple[Any, ...]:
 
 def frequencies(config: Any, layer_type: str | None, length: int | None) -> tuple[Frequencies, list[str]]:
     """The frequencies, and what the caller is to be warned of."""
+    if not isinstance(layer_type, str | None):
+        raise bad_value("layer_type", "a string", layer_type)
     outer = load(config)
     model_type, given = text_model(outer)
     if model_type in REFUSED:

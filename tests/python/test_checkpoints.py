@@ -1,6 +1,7 @@
 """Quantized.from_checkpoint, on layers that each format's makers wrote (checkpoints/make.py)."""
 
 import json
+from enum import Enum
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,22 @@ def group(**weights):
     }
 
 
+def test_a_config_may_hold_enums_as_the_classes_of_transformers_do():
+    tensors, config = fixture("awq")
+    names = Enum("Names", {"AWQ": "awq", "GEMM": "GEMM"}, type=str)
+    given = config | {"quant_method": names.AWQ, "version": names.GEMM}
+    assert same_bits(*(eaves.dequantize(read(tensors, NAME, each)) for each in (given, config)))
+
+
+@pytest.mark.parametrize("file", ["compressed_int8", "compressed_fp8", "compressed_uint4"])
+def test_a_symmetric_layer_may_have_zero_points_of_zero(file, place):
+    tensors, config = fixture(file)
+    dtype = torch.float8_e4m3fn if "fp8" in file else torch.int8
+    zeros = named(weight_zero_point=torch.zeros(tensors[f"{NAME}.weight_scale"].shape, dtype=dtype))
+    weights = [read(place.put(each), NAME, config) for each in (tensors, tensors | zeros)]
+    assert same_bits(*map(eaves.dequantize, weights))
+
+
 BACKWARDS = torch.arange(64).flip(0).int() // 32
 REFUSED = [
     ("gptq", {"bits": 3}, {}, "bits"),
@@ -142,6 +159,15 @@ REFUSED = [
     ("compressed_uint4", {"format": "marlin-24"}, {}, "format"),
     ("compressed_uint4", {"ignore": ["re:.*mlp"]}, {}, "ignore"),
     ("compressed_uint4", {"config_groups": {}}, {}, "targets"),
+    ("compressed_uint4", {"ignore": "lm_head"}, {}, "ignore must be a list"),
+    ("compressed_uint4", {"ignore": ["re:("]}, {}, "ignore must be a regular expression"),
+    ("compressed_uint4", {}, {"weight_shape": torch.tensor(1).expand(2**40)}, "weight_shape"),
+    ("compressed_uint4_zeros", group(symmetric="false"), {}, "symmetric"),
+    ("compressed_uint4_zeros", group(), {}, "weight_zero_point"),
+    ("compressed_int8", {}, {"weight_zero_point": torch.ones(12, 1, dtype=torch.int8)}, "weight_zero_point"),
+    ("compressed_nvfp4", {}, {"weight_scale": torch.ones(12, 4, dtype=torch.uint8)}, "type of .*weight_scale"),
+    ("compressed_nvfp4", {}, {"weight_global_scale": torch.zeros(1)}, "weight_global_scale"),
+    ("modelopt", {}, {"weight_scale_2": torch.tensor(torch.nan)}, "weight_scale_2"),
     ("compressed_int8", group(num_bits=8, group_size=-1, symmetric=False), {}, "zero points"),
 ]
 

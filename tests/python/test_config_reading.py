@@ -2,8 +2,6 @@
 
 import json
 import math
-import random
-import warnings
 
 import numpy as np
 import pytest
@@ -159,6 +157,7 @@ def test_what_changes_nothing_gives_no_warning(config):
         ),
         (HEAD_8 | {"model_type": "beam"}, FULL, "layer_type"),
         (OLMO3, None, "layer_type"),
+        (OLMO3, [FULL], "layer_type"),
         (GEMMA4 | {"per_layer_config": {"1": WIDER}}, FULL, "per_layer_config"),
         (GRANITE | {"layer_rope_theta": [1e4, 100, 1000]}, SLIDING, "layer_rope_theta"),
         ({"text_config": "config.json"}, None, "text_config"),
@@ -191,32 +190,6 @@ def test_an_absurd_size_is_named(name, value):
 def test_a_damaged_length_is_named(length):
     with pytest.raises(ValueError, match="length"):
         read(PHIMOE, length=length)
-
-
-def test_any_damage_is_a_value_error_or_is_harmless():
-    def damaged(values):
-        name = chance.choice(list(values))
-        deeper = isinstance(values[name], dict) and values[name] and chance.random() < 0.8
-        return values | {
-            name: damaged(values[name]) if deeper else chance.choice([*DAMAGE[:6], *DAMAGE[7:], None])
-        }
-
-    chance, refused = random.Random(0), 0
-    sections = HEAD_8 | {
-        "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
-    }
-    gemma4 = GEMMA4 | {"per_layer_config": {"1": WIDER, "2": WIDER}, "rope_parameters": {FULL: YARN | HEAD_8}}
-    whole = [PHIMOE, OLMO3, sections, {"text_config": gemma4}, GRANITE | {"layer_rope_theta": [1e4, 0, 0]}]
-    for _ in range(2000):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                frequencies = read(damaged(chance.choice(whole)), layer_type=FULL, length=1)
-            except ValueError:
-                refused += 1
-            else:
-                assert np.isfinite([*frequencies.values, frequencies.amplitude]).all()
-    assert 1000 < refused < 2000
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -29,7 +29,7 @@ def read(tensors: Mapping[str, Any], name: str, config: Mapping[str, Any]) -> Pa
                 f"from_checkpoint: {argument} must be a {kind.__name__}, got {type(value).__name__}"
             )
     layer = Layer(tensors, name)
-    method = config.get("quant_method") or layer.mapping("producer", config.get("producer", {})).get("name")
+    method = config.get("quant_method") or layer.mapping("producer", config.get("producer") or {}).get("name")
     reader = READERS[layer.require("quant_method", method, *READERS)]
     if layer.has(".pre_quant_scale") or layer.has(".input_quantizer._pre_quant_scale"):
         raise layer.refusal("there must be no pre_quant_scale, since x would have to be scaled too")

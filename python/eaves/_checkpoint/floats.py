@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from eaves._checkpoint.layer import SCALE_TYPES, Layer, Parts
+from eaves._checkpoint.layer import EXPONENTS, FLOATS, Layer, Parts, viewed
 
 
 def read_fp8(layer: Layer, config: Mapping[str, Any]) -> Parts:
@@ -13,16 +13,18 @@ def read_fp8(layer: Layer, config: Mapping[str, Any]) -> Parts:
     inverse = layer.has(f"{stem}_scale_inv") or not layer.has(f"{stem}_scale")
     suffix = f"{stem}_scale_inv" if inverse else f"{stem}_scale"  # despite the name, both multiply
     sizes = config.get("weight_block_size")
-    if sizes is None or math.prod(layer.tensor(suffix, *SCALE_TYPES).shape) == math.prod(codes.shape[:-2]):
+    if sizes is None or math.prod(layer.tensor(suffix, *FLOATS, *EXPONENTS).shape) == math.prod(
+        codes.shape[:-2]
+    ):
         sizes = tuple(codes.shape[-2:])
     block = layer.block("weight_block_size", sizes)
-    return Parts(codes, layer.scales(suffix, codes.shape, block), "float8_e4m3fn", block)
+    return Parts(codes, layer.scales(suffix, FLOATS + EXPONENTS, codes.shape, block), "float8_e4m3fn", block)
 
 
 def read_mxfp4(layer: Layer, config: Mapping[str, Any]) -> Parts:
     blocks = layer.matrices("_blocks", "uint8", ranks=(3, 4))
     layer.require(f"the last size of {layer.name}_blocks", blocks.shape[-1], 16)
-    scales = layer.tensor("_scales", "uint8", shape=blocks.shape[:-1])
+    scales = viewed(layer.tensor("_scales", *EXPONENTS, shape=blocks.shape[:-1]))
     return Parts(blocks.reshape(*blocks.shape[:-2], -1), scales, "e2m1", (1, 32))
 
 

@@ -2,12 +2,14 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eaves._move import concat
 
-SCALE_TYPES = ("float16", "bfloat16", "float32", "float8_e4m3fn", "uint8", "float8_e8m0fnu")
+FLOATS = ("float16", "bfloat16", "float32", "float8_e4m3fn")
+EXPONENTS = ("uint8", "float8_e8m0fnu")
 
 
 class Parts(NamedTuple):
@@ -19,6 +21,10 @@ class Parts(NamedTuple):
     block: tuple[int, int]
     zeros: Any = None
     factor: Any = 1.0
+
+
+def is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**63
 
 
 def type_name(array: Any) -> str:
@@ -52,11 +58,14 @@ class Layer:
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"from_checkpoint: {self.name}: {problem}")
 
+    def bad_value(self, field: str, expected: str, value: Any) -> ValueError:
+        return self.refusal(f"{field} must be {expected}, got {reprlib.repr(value)}")
+
     def require(self, field: str, value: Any, *allowed: Any) -> Any:
+        """Gives the choice itself, for a value such as 4.0 or an Enum that only equals it."""
         if value not in allowed:
-            choices = " or ".join(repr(choice) for choice in allowed if choice is not None)
-            raise self.refusal(f"{field} must be {choices}, got {value!r}")
-        return value
+            raise self.bad_value(field, " or ".join(repr(it) for it in allowed if it is not None), value)
+        return allowed[allowed.index(value)]
 
     def forbid(self, config: Mapping[str, Any], *fields: str) -> None:
         for field in fields:
@@ -65,22 +74,30 @@ class Layer:
 
     def mapping(self, field: str, value: Any) -> Mapping[str, Any]:
         if not isinstance(value, Mapping):
-            raise self.refusal(f"{field} must be a dict, got {value!r}")
+            raise self.bad_value(field, "a dict", value)
         return value
 
+    def texts(self, field: str, values: Any) -> Sequence[str]:
+        if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
+            raise self.bad_value(field, "a list of strings", values)
+        return values
+
     def block(self, field: str, sizes: Any) -> tuple[int, int]:
-        if not isinstance(sizes, Sequence) or [type(size) for size in sizes] != [int, int] or min(sizes) < 1:
-            raise self.refusal(f"{field} must give a block of two positive sizes, got {sizes!r}")
+        is_pair = isinstance(sizes, list | tuple) and len(sizes) == 2
+        if not is_pair or not all(map(is_size, sizes)):
+            raise self.bad_value(field, "two positive sizes", sizes)
         return sizes[0], sizes[1]
 
     def group(self, size: Any, columns: int) -> tuple[int, int]:
-        return self.block("group_size", (1, columns if size == -1 else size))
+        if size != -1 and not is_size(size):
+            raise self.bad_value("group_size", "a positive size or -1", size)
+        return 1, columns if size == -1 else size
 
     def matches(self, field: str, pattern: str) -> bool:
         try:
             return re.match(pattern, self.name) is not None
-        except re.error as error:
-            raise self.refusal(f"{field} must hold regular expressions, got {pattern!r}: {error}") from None
+        except (re.error, OverflowError) as error:
+            raise self.bad_value(f"each of {field}", f"a regular expression ({error})", pattern) from None
 
     def has(self, suffix: str) -> bool:
         return self.name + suffix in self.tensors
@@ -90,7 +107,7 @@ class Layer:
         if key not in self.tensors:
             raise self.refusal(f"the tensor {key} is missing")
         array = self.tensors[key]
-        if not hasattr(array, "dtype"):
+        if not hasattr(array, "dtype") or not hasattr(array, "shape"):
             raise TypeError(f"from_checkpoint: {key} must be an array, got {type(array).__name__}")
         self.require(f"the type of {key}", type_name(array), *types)
         if shape is not None and tuple(array.shape) != tuple(shape):
@@ -112,16 +129,19 @@ class Layer:
             return array.reshape(wanted)
         return self.tensor(suffix, *types, shape=wanted)
 
-    def scales(self, suffix: str, shape: Sequence[int], block: tuple[int, int]) -> Any:
-        array = self.per_block(suffix, SCALE_TYPES, shape, block)
+    def scales(self, suffix: str, types: Sequence[str], shape: Sequence[int], block: tuple[int, int]) -> Any:
+        array = self.per_block(suffix, types, shape, block)
         return viewed(array) if type_name(array) == "float8_e8m0fnu" else array
 
-    def factor(self, suffix: str, leading: Sequence[int]) -> Any:
+    def factor(self, suffix: str, leading: Sequence[int], least: float = 0) -> Any:
         """A number, or an array with one for each matrix."""
         array = self.tensor(suffix, "float32")
-        if math.prod(array.shape) == 1:
-            return array.item()
-        return self.per_block(suffix, ["float32"], (*leading, 1, 1), (1, 1))[..., 0, 0]
+        if math.prod(array.shape) != 1:
+            array = self.per_block(suffix, ["float32"], (*leading, 1, 1), (1, 1))[..., 0, 0]
+        numbers = array.reshape(-1).tolist()
+        if not all(least <= number < math.inf for number in numbers):
+            raise self.bad_value(self.name + suffix, f"finite and at least {least:g}", numbers)
+        return numbers[0] if len(numbers) == 1 else array
 
     def require_groups_in_order(self, suffix: str, columns: int, width: int) -> None:
         groups = self.tensor(suffix, "int32", "int64", shape=[columns]).tolist()

@@ -23,11 +23,12 @@ def unless_usual(zeros: Any) -> Any:
 
 def with_overrides(layer: Layer, config: Mapping[str, Any]) -> Mapping[str, Any]:
     """GPTQModel's `dynamic`: the first matching pattern changes the options, or with "-:" skips the layer."""
-    for pattern, changes in layer.mapping("dynamic", config.get("dynamic") or {}).items():
+    overrides = layer.mapping("dynamic", config.get("dynamic") or {})
+    for pattern in layer.texts("the keys of dynamic", list(overrides)):
         if layer.matches("dynamic", re.sub("^[+-]:", "", pattern)):
             if pattern.startswith("-:"):
                 raise layer.refusal("the config's dynamic leaves the layer out, and so it is not quantized")
-            return {**config, **layer.mapping("each of dynamic", changes)}
+            return {**config, **layer.mapping("each of dynamic", overrides[pattern])}
     return config
 
 
@@ -55,7 +56,8 @@ def awq_rows(by_nibble: Any) -> Any:
 
 def read_awq(layer: Layer, config: Mapping[str, Any]) -> Parts:
     layer.require("bits", config.get("bits", config.get("w_bit")), 4)
-    layer.require("version", str(config.get("version") or config.get("format") or "gemm").lower(), "gemm")
+    version = config.get("version") or config.get("format") or "gemm"
+    layer.require("version", version.lower() if isinstance(version, str) else version, "gemm")
     words = layer.matrices(".qweight", "int32", ranks=[2])
     columns, rows = words.shape[0], 8 * words.shape[1]
     if columns % 2 != 0:
