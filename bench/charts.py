@@ -1,6 +1,7 @@
 """The two charts of a benchmark run."""
 
 import statistics
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -13,7 +14,7 @@ STREAMING_BYTES = 50e6  # smaller rows measure latency, and say little about ban
 OURS, THEIRS, ROOF = "#1f66b0", "#e8a04c", "#444444"
 FAMILIES = {
     "RoPE": ("rope", "rope_at"),
-    "RoPE into a paged cache": ("rope_append",),
+    "writing to a paged cache": ("rope_append", "append_kv"),
     "softmax and its logarithms": ("softmax", "log_softmax", "logsumexp"),
     "softmax backward": ("softmax_backward",),
     "softmax split into tiles": (
@@ -23,9 +24,13 @@ FAMILIES = {
         "softmax_apply",
     ),
     "top_k, sample": ("top_k", "sample"),
+    "concat, take": ("concat", "take"),
     "permute": ("permute", "permute_matrix"),
     "BLAS level 1": ("dot", "nrm2", "axpy", "scal", "copy"),
-    "rms_norm, swiglu": ("rms_norm", "swiglu"),
+    "quantize, dequantize": ("quantize", "dequantize"),
+    "norms": ("rms_norm", "layer_norm"),
+    "norms, backward": ("rms_norm_backward", "layer_norm_backward"),
+    "gates, and backward": ("swiglu", "geglu", "swiglu_backward", "geglu_backward"),
 }
 
 
@@ -36,6 +41,10 @@ def by_family(rows: list[Row]) -> dict[str, list[Row]]:
         operation = row["name"].split("/")[0]
         families.setdefault(family_of.get(operation, operation), []).append(row)
     return families
+
+
+def title(results: Results) -> str:
+    return f"{results['versions'].split(',')[0]} on {results['machine']}"
 
 
 def shares_chart(results: Results, rows: list[Row]) -> Figure:
@@ -50,20 +59,26 @@ def shares_chart(results: Results, rows: list[Row]) -> Figure:
     for label, colour, offset, time_of in sides:
         shares = [[share(row, time_of(row), roof) for row in family] for family in families.values()]
         places = [place + offset for place in range(len(families))]
-        axes.barh(places, [statistics.mean(family) for family in shares], 0.36, color=colour, label=label)
+        axes.barh(
+            places,
+            [statistics.mean(family) for family in shares],
+            0.36,
+            color=colour,
+            label=textwrap.fill(label, 72),
+        )
         dots = [(value, place) for place, family in zip(places, shares, strict=True) for value in family]
         axes.plot(*zip(*dots, strict=True), "o", color="white", markeredgecolor=ROOF, markersize=4, mew=0.7)
     axes.axvline(1, color=ROOF, linestyle="--", linewidth=1)
     axes.set_yticks(range(len(families)), list(families))
     axes.set(xlim=(0, None), ylim=(len(families) - 0.4, -0.6))
     axes.set_xlabel(
-        f"Bandwidth as a share of a plain copy's {roof / 1e9:.0f} GB/s; longer is faster\n"
+        f"Bandwidth as a share of the roof, {roof / 1e9:.0f} GB/s; longer is faster\n"
         f"A dot is one workload of {STREAMING_BYTES / 1e6:.0f} MB or more, and a bar is their mean"
     )
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.tick_params(left=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False, title=results["machine"]).get_title().set(
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, title=title(results)).get_title().set(
         size=12, weight="bold"
     )
     return figure
@@ -76,9 +91,9 @@ def sweep_chart(results: Results) -> Figure:
         sizes, times = [row["bytes"] for row in rows], [row["ours"] for row in rows]
         axes.loglog(sizes, times, marker=".", markersize=4, linewidth=1.1, label=name)
     ends, heights = axes.get_xlim(), axes.get_ylim()
-    axes.plot(ends, [end / results["roof"] for end in ends], "--", color=ROOF, label="at the copy's bandwidth")
+    axes.plot(ends, [end / results["roof"] for end in ends], "--", color=ROOF, label="at the roof")
     axes.set(xlim=ends, ylim=heights, xlabel="Bytes moved, in bf16", ylabel="Time of one call")
-    axes.set_title(f"eaves on {results['machine']}")
+    axes.set_title(title(results))
     for axis, unit in ((axes.xaxis, "B"), (axes.yaxis, "s")):
         axis.set_major_formatter(EngFormatter(unit))
         axis.set_minor_locator(NullLocator())
@@ -87,11 +102,13 @@ def sweep_chart(results: Results) -> Figure:
     return figure
 
 
-def draw(results: Results, folder: Path) -> None:
+def draw(results: Results, shares: Path, sweep: Path) -> None:
+    for earlier in shares, sweep:
+        earlier.unlink(missing_ok=True)
     streaming = [row for row in results["rows"] if row["bytes"] >= STREAMING_BYTES and not row["fault"]]
     # Text stays text and names repeat, so that a chart is small and one set of figures gives one file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "eaves"}):
         if streaming:
-            shares_chart(results, streaming).savefig(folder / "chart.svg", metadata={"Date": None})
+            shares_chart(results, streaming).savefig(shares, metadata={"Date": None})
         if results["sweep"]:
-            sweep_chart(results).savefig(folder / "sweep.svg", metadata={"Date": None})
+            sweep_chart(results).savefig(sweep, metadata={"Date": None})

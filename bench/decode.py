@@ -25,7 +25,7 @@ from batch_engine.layers import Experts
 from batch_engine.step import Step
 from model_folder import Matrix, Rules, Weights, find, read_config, read_weights
 from model_folder.architectures import DEFAULTS
-from timing import copy_bandwidth, default_device, machine
+from timing import default_device, machine, roof
 
 CACHED, WARM_UP, STEPS = 512, 5, 25
 CAPACITY = CACHED + WARM_UP + STEPS
@@ -204,14 +204,14 @@ def print_profile(step: Step) -> None:
         print(f"  {len(runs):5} {means} {sum(adds):9.1f}  {short[:70]}")
 
 
-def time_shape(name: str, weight_format: str | None, roof: float, profile: bool) -> None:
+def time_shape(name: str, weight_format: str | None, bandwidth: float, profile: bool) -> None:
     config = SHAPES[name]
     model = Model(
         config, Weights(RandomTensors(config, "cuda"), config.get("quantization_config"), "cuda"), weight_format
     )
     for sequences in RUNS[name][weight_format]:
         engine = cached_engine(model, sequences)
-        seconds, floor = time_ours(engine, "cuda"), streamed_bytes(model) / roof
+        seconds, floor = time_ours(engine, "cuda"), streamed_bytes(model) / bandwidth
         if profile:
             print_profile(next_step(engine))
         whole = seconds_per_step(engine.advance, "cuda")
@@ -224,11 +224,11 @@ def time_shape(name: str, weight_format: str | None, roof: float, profile: bool)
 
 
 def on_gpu(args: argparse.Namespace) -> None:
-    roof = copy_bandwidth("cuda")
-    print(f"{machine('cuda')}: a copy moves {roof / 1e9:.0f} GB/s")
+    bandwidth, _ = roof("cuda")
+    print(f"{machine('cuda')}: a copy moves {bandwidth / 1e9:.0f} GB/s")
     for name in args.shapes:
         for weight_format in RUNS[name]:
-            time_shape(name, weight_format, roof, args.profile)
+            time_shape(name, weight_format, bandwidth, args.profile)
             gc.collect()
         if not args.no_peer and SHAPES[name]["model_type"] == "llama":
             from transformers import AutoConfig, AutoModelForCausalLM
@@ -256,6 +256,7 @@ def on_cpu(args: argparse.Namespace) -> None:
     print(
         f"8 tokens     {time_ours(cached_engine(model, 1, 8), 'cpu') * 1e3:6.1f} ms, with logits for the last"
     )
+    print(f"batch of 8   {time_ours(cached_engine(model, 8), 'cpu') * 1e3:6.1f} ms a step")
     print(f"peak memory  {grown / 1e6:6.0f} MB above the imports, {grown / needed:.2f}x the weights and cache")
     if not args.no_peer:
         from transformers import AutoModelForCausalLM

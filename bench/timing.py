@@ -2,21 +2,27 @@
 
 GPU: launches are captured in a CUDA graph over rotating inputs, so neither Python nor the cache is measured,
 except on rows under 5 MB, which measure latency. The graphs of one row are replayed in turn. CPU: the wall
-time of a call, with freed memory kept by malloc, so page faults are not measured. Both give the median.
+time of a call, over rotating inputs and results, with freed memory kept by malloc, so page faults are not
+measured. Both give the median.
 """
 
 import ctypes
 import platform
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
+import eaves
 from eaves import _native
-from workload import Call, Inputs
+from workload import Bound, parts
 
 ROUNDS = 13
+ROTATED_BYTES = 300e6  # several times any cache
 
 
 def default_device() -> str:
@@ -30,32 +36,35 @@ def machine(device: str) -> str:
     return f"{info['threads']}-thread CPU, {info['instruction_set']}"
 
 
-def seconds(calls: Mapping[str, Call], sets: Sequence[Inputs], device: str) -> dict[str, float]:
-    """The time of one of each call, which takes its inputs from each of `sets` in turn."""
-    for call in calls.values():
-        for inputs in sets[:2]:
-            call(*inputs)
+def seconds(calls: Mapping[str, Sequence[Bound]], device: str) -> dict[str, float]:
+    """The time of each call, which comes bound to each set of inputs, and takes the sets in turn."""
+    for turns in calls.values():
+        for call in turns if device == "cuda" else turns[:2]:  # what a first call does may not be captured
+            call()
     if device == "cpu":
-        return {name: statistics.median(wall_times(call, sets)) for name, call in calls.items()}
-    release_gpu_memory()
-    pool, launches = torch.cuda.graph_pool_handle(), max(len(sets), 4)
+        return {name: statistics.median(wall_times(turns)) for name, turns in calls.items()}
+    release_memory(device)
+    pool, launches = torch.cuda.graph_pool_handle(), max(4, *map(len, calls.values()))
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
-    for name, call in calls.items():
+    for name, turns in calls.items():
         with torch.cuda.graph(graphs[name], pool=pool):
-            kept = [call(*sets[i % len(sets)]) for i in range(launches)]  # each result in its own memory
+            kept = [turns[i % len(turns)]() for i in range(launches)]  # each result in its own memory
         del kept
     rounds = [[replay_time(graph) / launches for graph in graphs.values()] for _ in range(ROUNDS)]
     return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def wall_times(call: Call, sets: Sequence[Inputs]) -> Iterator[float]:
+def wall_times(turns: Sequence[Bound]) -> Iterator[float]:
     deadline = time.perf_counter() + 1  # PyTorch takes seconds over a 16-bit product on some CPUs
-    for i in range(max(ROUNDS, len(sets))):
+    kept = deque[object]()  # or malloc would give each result the memory of the last, which is in the cache
+    for i in range(max(ROUNDS, len(turns))):
         if i >= 3 and time.perf_counter() > deadline:
             return
         begun = time.perf_counter()
-        call(*sets[(i + 2) % len(sets)])
+        kept.append(turns[(i + 2) % len(turns)]())
         yield time.perf_counter() - begun
+        if (len(kept) - 1) * sum(getattr(part, "nbytes", 0) for part in parts(kept[-1])) > ROTATED_BYTES:
+            kept.popleft()
 
 
 def replay_time(graph: torch.cuda.CUDAGraph) -> float:
@@ -68,8 +77,12 @@ def replay_time(graph: torch.cuda.CUDAGraph) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def release_gpu_memory() -> None:
-    """Capture would do this anyway, and an H100 that has just taken gigabytes back is briefly 15% slower."""
+def release_memory(device: str) -> None:
+    if device == "cpu":
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        return
+    # Capture would do this anyway, and an H100 that has just taken gigabytes back is briefly 15% slower.
     torch.cuda.synchronize()
     reserved = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
@@ -81,11 +94,23 @@ def keep_freed_memory() -> None:
         m_trim_threshold, m_mmap_max, libc = -1, -4, ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, -1)
         libc.mallopt(m_mmap_max, 0)
+        torch.ones(int(4 * ROTATED_BYTES), dtype=torch.uint8)  # touches the pages that results will take
 
 
-def copy_bandwidth(device: str) -> float:
-    """The roof: bytes read and written per second by the faster of PyTorch's two plain copies."""
+def roof(device: str) -> tuple[float, str]:
+    """The most bytes a second that a plain pass reads and writes, and which pass that is.
+
+    A CPU has more candidates, since an ordinary store first reads its line, and a streaming one does not.
+    """
     x = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
-    y = torch.empty_like(x)
-    copies = {"copy": lambda: y.copy_(x), "neg": lambda: torch.neg(x, out=y)}
-    return 2 * x.nbytes / min(seconds(copies, [()], device).values())
+    y, threads = torch.empty_like(x), torch.get_num_threads()
+    passes: dict[str, Bound] = {"PyTorch's copy": lambda: y.copy_(x), "torch.neg": lambda: torch.neg(x, out=y)}
+    with ThreadPoolExecutor(threads) as pool:
+        if device == "cpu":
+            shares = [np.array_split(array.numpy(), threads) for array in (y, x)]
+            passes["memcpy on each thread"] = lambda: list(pool.map(np.copyto, *shares))
+            passes["eaves's copy"] = lambda: eaves.copy(x, out=y)
+            passes["a read by torch.dot"] = lambda: torch.dot(x, y)
+            passes["a read by eaves.dot"] = lambda: eaves.dot(x, y)
+        times = seconds({name: [call] for name, call in passes.items()}, device)
+    return max((2 * x.nbytes / time, name) for name, time in times.items())

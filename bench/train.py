@@ -1,4 +1,4 @@
-"""Times the forward and backward passes of a Llama with random weights: stock, patched or compiled.
+"""Times the forward and backward passes of a Llama with random weights: stock, patched, and its peers.
 
 On a GPU it has the shape of Llama 3.2 1B, in bfloat16 on 8 x 1024 tokens. On the CPU it is small, in float32.
 """
@@ -11,8 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import eaves.transformers
+from timing import default_device
 
-WAYS = ("stock", "patched", "compiled")
+WAYS = ("stock", "patched", "compiled", "liger")
 
 
 def make_model(on_gpu: bool) -> torch.nn.Module:
@@ -36,6 +37,10 @@ def report(way: str, steps: int, on_gpu: bool) -> str:
         tokens = torch.randint(49152, (8 if on_gpu else 1, 1024))
     if way == "patched":
         eaves.transformers.patch(model)
+    if way == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
     forward = torch.compile(model) if way == "compiled" else model
     seconds = []
     if on_gpu:
@@ -53,13 +58,14 @@ def report(way: str, steps: int, on_gpu: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--steps", type=int, default=8, help="the first is not counted")
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be at least 2")
-    for way in args.ways:
-        print(report(way, args.steps, torch.cuda.is_available()), flush=True)
+    for way in sorted(args.ways, key=WAYS.index):  # Liger comes last, as it changes transformers' own modules
+        print(report(way, args.steps, args.device == "cuda"), flush=True)
 
 
 if __name__ == "__main__":

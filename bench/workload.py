@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,22 @@ SHORT_NAMES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", e4m3: "e4m3", u
 Shape = Sequence[int]
 Inputs = tuple[Tensor, ...]
 Call = Callable[..., Any]
+Bound = Callable[[], Any]
+
+
+@dataclass
+class Prepared:
+    """A peer that wants its inputs, or gives its result, in a form of its own. Only the bound call is timed."""
+
+    bind: Callable[..., Bound]
+    restore: Call = lambda result: result
+
+
+Peer = Call | Prepared
+
+
+def bound(peer: Peer, inputs: Inputs) -> Bound:
+    return peer.bind(*inputs) if isinstance(peer, Prepared) else partial(peer, *inputs)
 
 
 @dataclass
@@ -22,7 +39,7 @@ class Workload:
     make: Callable[[str], Inputs]  # fresh inputs on a device
     formula: Call  # plain PyTorch: timed eagerly and compiled, and in float64 the right answer
     ours: Call
-    peers: dict[str, Call] = field(default_factory=dict)  # further ones, each named "kind" or "kind-variant"
+    peers: dict[str, Peer] = field(default_factory=dict)  # further ones, each named "kind" or "kind-variant"
     moved: int | None = None  # bytes, where inputs and results are not the least traffic
     written: tuple[int, ...] = ()  # the inputs that are written in place, and returned
     exact: bool = False  # the result must match bit for bit
@@ -106,13 +123,16 @@ def fault(work: Workload, device: str) -> str | None:
     return None
 
 
-def peer_fault(peer: Call, work: Workload, device: str) -> str | None:
+def peer_fault(peer: Peer, work: Workload, device: str) -> str | None:
     """A loose check that a peer runs and is called rightly, since it may round more than eaves does."""
     inputs = work.make(device)
     expected = parts(work.formula(*(x.clone() for x in inputs)))
     try:
-        pairs = zip(parts(peer(*inputs)), expected, strict=True)
+        result = bound(peer, inputs)()
+        pairs = zip(
+            parts(peer.restore(result) if isinstance(peer, Prepared) else result), expected, strict=True
+        )
+        right = all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
     except Exception as error:  # whatever a peer or its compiler raises must not end the run
         return repr(error)[:200]
-    right = all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
     return None if right else "wrong values"

@@ -23,6 +23,7 @@ def listed(shrink: int) -> Iterator[Workload]:
     for tokens in (rows(32768), 32):
         yield rope.rope_at(tokens, 32, 8, 128)
         yield rope.rope_append(tokens, 32, 8, 128)
+    yield rope.append_kv(rows(65536), 8, 128)
 
     for m, n in [
         (2097152, 32),
@@ -51,6 +52,7 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield softmax.merge_attention((64, 1, 32, 128))
     yield softmax.matmul_softmax(f16, rows(128), 1024, 1024, 64)
     yield softmax.matmul_softmax(bf16, rows(16), 4096, 4096, 128)
+    yield softmax.matmul_softmax(bf16, rows(16), 4096, 4096, 128, masked=True)
 
     for m, n in [(32768, 4096), (2097152, 64), (4096, 50257), (8192, 768)]:
         yield sums.column_sum(bf16, (rows(m), n))
@@ -72,7 +74,7 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield move.permute(u8, (rows(256), 512, 512, 3), (0, 3, 1, 2))
     yield move.permute(f32, (rows(32), 15, 15, 32, 15, 15), (5, 4, 3, 2, 1, 0))
     yield move.permute_matrix(rows(32768), 4096, 8, 16)
-    yield move.convert(bf16, rows(2**27), e4m3)
+    yield move.convert(bf16, (rows(2**27),), e4m3)
 
     for shape in [(4096, 4096), (14336, 4096), (4096, 14336), (rows(128256), 4096)]:
         yield blas.gemv(bf16, shape)
@@ -93,7 +95,7 @@ def listed(shrink: int) -> Iterator[Workload]:
         yield select.sample((count, 151936), 0, 0.95)
     yield select.take((rows(128256), 4096), rows(32768))
 
-    up, down = (rows(28672), 4096), (rows(4096), 14336)
+    up, down = (128 * rows(224), 4096), (128 * rows(32), 14336)
     for count in (1, 16, 64):
         yield linear.linear(bf16, count, up)
         for code in linear.FORMATS:
@@ -104,6 +106,7 @@ def listed(shrink: int) -> Iterator[Workload]:
     for tokens in (1, 32):
         yield linear.expert_linear(tokens, (128, rows(1536), 2048), 8)
     yield linear.quantize((rows(16384), 7168), 128)
+    yield linear.dequantize("uint4", (rows(28672), 4096))
 
     yield norm.rms_norm((rows(32768), 4096))
     for shape in [(rows(32768), 4096), (rows(131072), 768)]:
@@ -112,7 +115,8 @@ def listed(shrink: int) -> Iterator[Workload]:
     for m, n in [(32768, 4096), (8192, 2880), (1048576, 128)]:
         yield norm.backward("rms_norm", (rows(m), n))
     yield gate.swiglu((rows(32768), 4096))
-    yield gate.swiglu_backward((rows(8192), 14336))
+    yield gate.backward("swiglu", (rows(8192), 14336))
+    yield gate.backward("geglu", (rows(8192), 14336))
     yield gate.geglu((rows(8192), 14336), "tanh")
     yield gate.geglu((rows(8192), 14336), "none")
     yield loss.cross_entropy((rows(2048), 128256), gradient=False)
@@ -121,6 +125,8 @@ def listed(shrink: int) -> Iterator[Workload]:
     yield attention.decode_attention(rows(32), 4096)
     yield attention.decode_attention(1, 4096)
     yield attention.paged_attention([rows(32768) // rank for rank in range(1, 33)])
+    yield attention.paged_attention([2048] * rows(64))
+    yield attention.paged_attention([4096] * rows(64), heads=(64, 4))
     yield attention.paged_attention([8192] * rows(16), queries=16)
 
 

@@ -8,7 +8,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 import eaves
-from workload import Inputs, Workload, bf16, label, tensors
+import specialists
+from workload import Inputs, Shape, Workload, bf16, label, tensors
 
 
 def decode_attention(batch: int, length: int) -> Workload:
@@ -29,11 +30,13 @@ def decode_attention(batch: int, length: int) -> Workload:
     )
 
 
-def paged_attention(lengths: Sequence[int], queries: int = 1, page: int = 16) -> Workload:
+def paged_attention(
+    lengths: Sequence[int], queries: int = 1, heads: Shape = (32, 8), page: int = 16
+) -> Workload:
     """Shuffled pages. Each sequence brings its last `queries` tokens, as a draft to be verified does."""
     counts = [-(-length // page) for length in lengths]
-    cache = (sum(counts), page, 8, 128)
-    floats = tensors(bf16, (len(lengths) * queries, 32, 128), cache, cache)
+    cache = (sum(counts), page, heads[1], 128)
+    floats = tensors(bf16, (len(lengths) * queries, heads[0], 128), cache, cache)
 
     def make(device: str) -> Inputs:
         table = pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
@@ -44,19 +47,23 @@ def paged_attention(lengths: Sequence[int], queries: int = 1, page: int = 16) ->
         results = []
         for rows, length, count, pages in zip(q.split(queries), lengths, counts, table, strict=True):
             gathered = (array[pages[:count]].flatten(0, 1)[:length] for array in (k, v))
-            heads = [array.transpose(0, 1)[None] for array in (rows, *gathered)]
+            query, keys, values = (array.transpose(0, 1)[None] for array in (rows, *gathered))
             seen = torch.ones(queries, length, dtype=torch.bool, device=q.device).tril(length - queries)
-            result = functional.scaled_dot_product_attention(
-                heads[0], heads[1], heads[2], seen, enable_gqa=True
-            )
+            result = functional.scaled_dot_product_attention(query, keys, values, seen, enable_gqa=True)
             results.append(result[0].transpose(0, 1))
         return torch.cat(results)
 
     def ours(q: Tensor, k: Tensor, v: Tensor, cached: Tensor, table: Tensor, offsets: Tensor) -> Tensor:
         return eaves.decode_attention(q, k, v, cached, page_table=table, query_offsets=offsets)[0]
 
-    shape = (len(lengths), sum(lengths) // len(lengths), 8, 128)
-    note = f"{queries}queries" if queries > 1 else "ragged"
+    shape = (len(lengths), sum(lengths) // len(lengths), heads[1], 128)
+    note = f"{queries}queries" if queries > 1 else "ragged" if len(set(lengths)) > 1 else f"{heads[0]}heads"
     return Workload(
-        label("decode_attention", bf16, shape, note), make, attend, ours, slack=2e-2, compiles=False
+        label("decode_attention", bf16, shape, note),
+        make,
+        attend,
+        ours,
+        {"flashinfer": specialists.flashinfer_attention},
+        slack=2e-2,
+        compiles=False,
     )

@@ -7,10 +7,10 @@ from torch import Tensor
 
 import cublas
 import eaves
-from workload import Call, Inputs, Shape, Workload, bf16, e4m3, label, random, tensors, wide
+from workload import Call, Inputs, Peer, Shape, Workload, bf16, e4m3, label, random, tensors, wide
 
 
-def direct(dtype: torch.dtype, routine: Call) -> dict[str, Call]:
+def direct(dtype: torch.dtype, routine: Call) -> dict[str, Peer]:
     """cuBLAS has no fp8 form of these routines."""
     return {} if dtype == e4m3 else {"cublas": routine}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import eaves
-from workload import Shape, Workload, bf16, label, tensors, wide
+from workload import Shape, Workload, bf16, label, tensors
 
 
 def swiglu(shape: Shape) -> Workload:
@@ -25,16 +25,14 @@ def swiglu(shape: Shape) -> Workload:
     )
 
 
-def swiglu_backward(shape: Shape) -> Workload:
-    def formula(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        dgate = torch.ops.aten.silu_backward(wide(dy) * up, wide(gate))
-        return dgate.to(dy.dtype), (functional.silu(wide(gate)) * dy).to(dy.dtype)
-
+def backward(name: Literal["swiglu", "geglu"], shape: Shape) -> Workload:
+    activation = "silu" if name == "swiglu" else "gelu"
+    forward, slope = getattr(functional, activation), getattr(torch.ops.aten, f"{activation}_backward")
     return Workload(
-        label("swiglu_backward", bf16, shape),
+        label(f"{name}_backward", bf16, shape),
         tensors(bf16, shape, shape, shape),
-        formula,
-        eaves.swiglu_backward,
+        lambda dy, gate, up: (slope(dy * up, gate), forward(gate) * dy),
+        getattr(eaves, f"{name}_backward"),
     )
 
 

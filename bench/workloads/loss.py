@@ -1,5 +1,6 @@
 """Workloads of the loss."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import eaves
+import specialists
 from workload import Inputs, Shape, Workload, bf16, label, random, wide
 
 
@@ -32,6 +34,7 @@ def cross_entropy(shape: Shape, gradient: bool) -> Workload:
         make,
         formula,
         in_place if gradient else eaves.cross_entropy,
+        {"quack": partial(specialists.quack_cross_entropy, gradient)},
         written=(0,) * gradient,
         cancels=False,
     )

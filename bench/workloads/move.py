@@ -39,8 +39,11 @@ def permute_matrix(m: int, n: int, first: int, second: int) -> Workload:
     )
 
 
-def convert(dtype: torch.dtype, n: int, to: torch.dtype) -> Workload:
-    name = label("copy", dtype, (n,), f"to-{SHORT_NAMES[to]}")
+def convert(dtype: torch.dtype, shape: Shape, to: torch.dtype) -> Workload:
     return Workload(
-        name, tensors(dtype, (n,)), lambda x: x.to(to), lambda x: eaves.copy(x, dtype=to), exact=True
+        label("copy", dtype, shape, f"to-{SHORT_NAMES[to]}"),
+        tensors(dtype, shape),
+        lambda x: x.to(to, copy=True),
+        lambda x: eaves.copy(x, dtype=to),
+        exact=True,
     )

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import eaves
-from workload import Shape, Workload, bf16, label, tensors, wide
+import specialists
+from workload import Bound, Peer, Prepared, Shape, Workload, bf16, label, tensors, wide
 
 
 def rms_norm(shape: Shape) -> Workload:
@@ -21,7 +22,11 @@ def rms_norm(shape: Shape) -> Workload:
             x.dtype
         ),
         eaves.rms_norm,
-        {"eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6), "liger": liger},
+        {
+            "eager-fused": lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
+            "liger": liger,
+            "quack": specialists.quack_rms_norm,
+        },
     )
 
 
@@ -31,11 +36,12 @@ def layer_norm(shape: Shape) -> Workload:
         tensors(bf16, shape, shape[-1:], shape[-1:]),
         lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
         eaves.layer_norm,
+        {"quack": specialists.quack_layer_norm},
     )
 
 
 def backward(name: str, shape: Shape) -> Workload:
-    """The formula works out the statistics again, as eaves does."""
+    """The formula works out the statistics again, as eaves does. The other peers are given them."""
 
     def centred(x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if name == "layer_norm" else x
@@ -49,9 +55,23 @@ def backward(name: str, shape: Shape) -> Workload:
             found.append(wide(dy).sum(0))
         return tuple(part.to(x.dtype) for part in found)
 
+    def fused(dy: Tensor, x: Tensor, weight: Tensor) -> Bound:
+        aten, width = torch.ops.aten, weight.shape
+        if name == "layer_norm":
+            _, mean, factor = aten.native_layer_norm(x, width, weight, weight, 1e-5)
+            return lambda: aten.native_layer_norm_backward(
+                dy, x, width, mean, factor, weight, weight, [True] * 3
+            )
+        _, factor = aten._fused_rms_norm(x, width, weight, 1e-5)
+        return lambda: aten._fused_rms_norm_backward(dy, x, width, factor, weight, [True] * 2)
+
+    peers: dict[str, Peer] = {"eager-fused": Prepared(fused)}
+    if name == "rms_norm":
+        peers["quack"] = specialists.quack_rms_norm_backward
     return Workload(
         label(f"{name}_backward", bf16, shape),
         tensors(bf16, shape, shape, shape[-1:]),
         formula,
         lambda *arrays: getattr(eaves, f"{name}_backward")(*arrays, eps=1e-5),
+        peers,
     )

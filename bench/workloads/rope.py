@@ -8,7 +8,7 @@ from torch import Tensor
 
 import eaves
 import tile
-from workload import Call, Inputs, Shape, Workload, bf16, f64, label, random, tensors, wide
+from workload import Inputs, Peer, Shape, Workload, bf16, f64, label, random, tensors, wide
 
 BASE, POSITIONS = 500000.0, 2**17
 
@@ -41,7 +41,9 @@ def rope(dtype: torch.dtype, shape: Shape, layout: str, width: int = 0, interlea
 
         return rope_forward(q, k, cos[None], sin[None], rotary_dim=dim)[:2]
 
-    peers: dict[str, Call] = {"liger": liger} | ({"tile": tile.rope} if tile.takes(dtype, dim) else {})
+    peers: dict[str, Peer] = {"liger": liger}
+    if tile.takes(dtype, dim):
+        peers["tile"] = tile.rope
     return Workload(
         label("rope", dtype, shape, layout + "-interleaved" * interleaved + ("" if whole else f"-of{width}")),
         make,
@@ -93,15 +95,37 @@ def rope_at(tokens: int, q_heads: int, k_heads: int, dim: int) -> Workload:
     )
 
 
+def cached_tokens(tokens: int, heads: int, dim: int, device: str) -> Inputs:
+    """k and v, their paged caches, and scattered slots."""
+    new, cache = (tokens, heads, dim), (tokens // 16 + 8, 16, heads, dim)
+    slots = torch.randperm(cache[0] * cache[1], device=device)[:tokens].clone()
+    return *tensors(bf16, new, new, cache, cache)(device), slots
+
+
+def append_kv(tokens: int, heads: int, dim: int) -> Workload:
+    def formula(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> Inputs:
+        k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
+        return k_cache, v_cache
+
+    def ours(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> Inputs:
+        eaves.append_kv(k, v, k_cache, v_cache, slots)
+        return k_cache, v_cache
+
+    name, make = (
+        label("append_kv", bf16, (tokens, heads, dim)),
+        functools.partial(cached_tokens, tokens, heads, dim),
+    )
+    return Workload(
+        name, make, formula, ours, moved=4 * tokens * heads * dim * bf16.itemsize, written=(2, 3), exact=True
+    )
+
+
 def rope_append(tokens: int, q_heads: int, k_heads: int, dim: int) -> Workload:
-    """Tokens go to scattered slots of a paged cache."""
     tables, frequencies = Tables(dim), eaves.RopeFrequencies(dim, BASE)
-    new, cache = (tokens, k_heads, dim), (tokens // 16 + 8, 16, k_heads, dim)
 
     def make(device: str) -> Inputs:
-        slots = torch.randperm(cache[0] * cache[1], device=device)[:tokens].clone()
-        floats = tensors(bf16, (tokens, q_heads, dim), new, new, cache, cache)(device)
-        return *floats, tables.positions(tokens, device), slots
+        *floats, slots = cached_tokens(tokens, k_heads, dim, device)
+        return random((tokens, q_heads, dim), bf16, device), *floats, tables.positions(tokens, device), slots
 
     def formula(*inputs: Tensor) -> Inputs:
         q, k, v, k_cache, v_cache, positions, slots = inputs

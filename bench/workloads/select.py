@@ -1,9 +1,12 @@
 """Workloads of top_k, sample and take."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 import eaves
+import specialists
 from workload import Inputs, Shape, Workload, bf16, f32, label, random, tensors
 
 
@@ -13,7 +16,10 @@ def top_k(shape: Shape, k: int) -> Workload:
         tensors(f32, shape),
         lambda x: tuple(part[:, :k] for part in x.sort(descending=True, stable=True)),  # topk's ties vary
         lambda x: eaves.top_k(x, k),
-        {"eager-topk": lambda x: tuple(x.max(-1, keepdim=True) if k == 1 else x.topk(k))},
+        {
+            "eager-topk": lambda x: tuple(x.max(-1, keepdim=True) if k == 1 else x.topk(k)),
+            "flashinfer": partial(specialists.flashinfer_top_k, k),
+        },
         exact=True,
         compiles=False,
     )

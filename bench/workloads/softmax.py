@@ -5,8 +5,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import eaves
+import specialists
 from workload import Inputs, Shape, Workload, bf16, f32, label, random, wide
 
 TILE = 128
@@ -39,7 +41,7 @@ def softmax(dtype: torch.dtype, shape: Shape, axis: int = -1) -> Workload:
         lambda device: (scores(shape, dtype, device),),
         lambda x: torch.softmax(x, axis),
         lambda x: eaves.softmax(x, axis),
-        {"liger": liger} if axis == -1 else {},
+        {"liger": liger, "quack": specialists.quack_softmax} if axis == -1 else {},
         cancels=False,
     )
 
@@ -77,11 +79,14 @@ def softmax_backward(shape: Shape) -> Workload:
         lambda device: (random(shape, bf16, device).softmax(-1), random(shape, bf16, device)),
         lambda y, dy: torch.ops.aten._softmax_backward_data(dy, y, -1, y.dtype),
         eaves.softmax_backward,
+        {"quack": specialists.quack_softmax_backward},
     )
 
 
 def softmax_partials(shape: Shape) -> Workload:
     def formula(x: Tensor) -> Inputs:
+        if excess := -x.shape[-1] % TILE:
+            x = functional.pad(x, (0, excess), value=-torch.inf)
         tiles = wide(x).unflatten(-1, (-1, TILE))
         peak = tiles.amax(-1, keepdim=True)
         return peak.squeeze(-1).mT.contiguous(), (tiles - peak).exp().sum(-1).mT.contiguous()
@@ -157,15 +162,25 @@ def merge_attention(shape: Shape) -> Workload:
         lambda device: (random(shape, bf16, device), random(shape[:-1], f32, device)),
         formula,
         eaves.merge_attention,
+        {"flashinfer": specialists.flashinfer_merge},
     )
 
 
-def matmul_softmax(dtype: torch.dtype, batch: int, m: int, n: int, k: int) -> Workload:
+def matmul_softmax(dtype: torch.dtype, batch: int, m: int, n: int, k: int, masked: bool = False) -> Workload:
     scale = k**-0.5
+
+    def make(device: str) -> Inputs:
+        a, b = random((batch, m, k), dtype, device), random((batch, n, k), dtype, device).mT
+        return (a, b, random((m, n), dtype, device)) if masked else (a, b)
+
+    def formula(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
+        products = (a * scale) @ b
+        return torch.softmax(products if mask is None else products + mask, -1)
+
     return Workload(
-        label("matmul_softmax", dtype, (batch, m, n, k)),
-        lambda device: (random((batch, m, k), dtype, device), random((batch, n, k), dtype, device).mT),
-        lambda a, b: torch.softmax((a * scale) @ b, -1),
-        lambda a, b: eaves.matmul_softmax(a, b, scale=scale),
+        label("matmul_softmax", dtype, (batch, m, n, k), "masked" * masked),
+        make,
+        formula,
+        lambda a, b, mask=None: eaves.matmul_softmax(a, b, scale=scale, mask=mask),
         cancels=False,
     )
