@@ -1,15 +1,20 @@
 """The public names are frozen, the manual gives their signatures, and its examples run."""
 
 import inspect
+import json
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import eaves
+import generate
 
 ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILY_PAGES = "move sum softmax rope rope_frequencies blas linear select decoder training finetuning"
 FOR_PYTORCH = {"nn": ["linear_cross_entropy"], "transformers": ["patch", "unpatch"]}
 PUBLIC = {
@@ -75,3 +80,40 @@ def test_the_readmes_example_prints_what_its_comment_says(capsys):
     exec(example, {})
     assert promised
     assert numbers_in(capsys.readouterr().out) == pytest.approx(promised, rel=1e-6)
+
+
+@pytest.mark.model
+def test_the_readmes_prompt_gets_the_same_line_in_a_batch(checkpoint, monkeypatch, capsys):
+    printed = []
+    for command in re.findall(r"^python (examples/generate.py .*)", page("README"), re.MULTILINE):
+        monkeypatch.setattr(
+            sys, "argv", [checkpoint if word == MODEL else word for word in shlex.split(command)]
+        )
+        generate.main()
+        printed.append(capsys.readouterr().out.splitlines())
+    [alone], [batched, other] = printed
+    assert alone == batched != other
+    assert len(json.loads(alone)["logprobs"]) == 8
+
+
+@pytest.mark.model
+def test_the_readmes_patched_model_has_the_stock_gradients(checkpoint):
+    names = {}
+    exec(examples("README")[1].replace(MODEL, checkpoint), names)
+    model, tokens = names["model"], names["tokens"]
+    assert model(input_ids=tokens, labels=tokens).logits is None
+    patched = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    eaves.transformers.unpatch(model)
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    for found, parameter in zip(patched, model.parameters(), strict=True):
+        assert (found - parameter.grad).norm() <= 1e-3 * parameter.grad.norm()
+
+
+def test_the_links_of_the_readme_and_the_manual_lead_to_files():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [
+        (path, link) for path in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", path.read_text("utf-8"))
+    ]
+    assert links
+    assert [(path.name, link) for path, link in links if not (path.parent / link).exists()] == []
