@@ -7,8 +7,7 @@ CPU: a real checkpoint; the peer is eager, on the same threads. Peak memory is m
 import argparse
 import gc
 import itertools
-import os
-import resource
+import re
 import statistics
 import sys
 import time
@@ -242,14 +241,19 @@ def on_gpu(args: argparse.Namespace) -> None:
             del peer
 
 
+def resident_bytes(field: str) -> int:
+    """Not by getrusage, whose peak starts at that of the process that ran this one."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def on_cpu(args: argparse.Namespace) -> None:
     folder = find(args.model)
-    idle = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    idle = resident_bytes("VmRSS")
     config = read_config(folder)
     model = Model(config, read_weights(folder, config, "cpu", torch.bfloat16), args.weights)
     engine = cached_engine(model, 1)
     ours = time_ours(engine, "cpu")
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle
+    grown = resident_bytes("VmHWM") - idle
     needed = streamed_bytes(model) + sum(cache.nbytes for cache in itertools.chain(*engine.model.caches))
     print(f"{args.model} in {args.weights or 'bf16'} on {machine('cpu')}")
     print(f"eaves        {1 / ours:6.1f} tokens/s, {ours * 1e3:.1f} ms a step")

@@ -13,6 +13,7 @@ import importlib.metadata
 import itertools
 import json
 import math
+import shlex
 import subprocess
 import sys
 import time
@@ -123,13 +124,21 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def commit() -> str:
+    """In brackets, or nothing outside a checkout."""
+    status, name = subprocess.getstatusoutput(
+        shlex.join(["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"])
+    )
+    return "" if status else f" ({name})"
+
+
 def start(path: Path, device: str, peers: set[str], resume: bool) -> Results:
     if resume and path.exists():
         results = load(path)
         if results["machine"] != machine(device):
             raise SystemExit(f"{path} is from {results['machine']}, and this is {machine(device)}")
         return results
-    versions = [f"eaves {eaves.__version__}", f"PyTorch {torch.__version__}"]
+    versions = [f"eaves {eaves.__version__}{commit()}", f"PyTorch {torch.__version__}"]
     versions += [f"{PEERS[peer]} {version}" for peer, version in installed_peers().items() if peer in peers]
     bandwidth, reached_by = roof(device)
     return Results(
