@@ -163,7 +163,7 @@ def sample(c):
         right, index = tokens == -1, tokens.clamp(min=0)
         for nudges in itertools.product([1, 1 - error, 1 + error], repeat=2):
             cuts = {
-                name: options[name] * nudge
+                name: torch.as_tensor(options[name]).double().clamp(max=1) * nudge
                 for name, nudge in zip(("top_p", "min_p"), nudges, strict=True)
                 if name in options
             }

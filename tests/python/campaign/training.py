@@ -85,11 +85,13 @@ def cross_entropy(c):
         c.integers(batch, 0, 5) > 0, options.get("ignore_index", -100)
     )
     arguments = dict(logits=logits, targets=targets, **options)
+    # Smoothing takes the mean logit from the peak, and so may lose a few of its last places.
+    floors = {0: 1 + options.get("label_smoothing", 0) * largest(logits)[..., 0] / 64}
     if c.one_in(3):
-        return Call(arguments, [compute], floors={0: 1})
+        return Call(arguments, [compute], floors=floors)
     arguments |= dict(gradient=c.pick(logits, c.bits(logits.shape, dtype)), **c.some(alpha=c.scalar(compute)))
     shares = reference.copy(logits.double(), softcap=options.get("softcap")).softmax(-1)
     terms = shares + (torch.arange(classes) == targets[..., None]) + options.get("label_smoothing", 0) / classes
     return Call(
-        arguments, [compute], "gradient", floors={0: 1, "gradient": terms * abs(arguments.get("alpha", 1))}
+        arguments, [compute], "gradient", floors=floors | {"gradient": terms * abs(arguments.get("alpha", 1))}
     )
