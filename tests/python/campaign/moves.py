@@ -160,6 +160,8 @@ def sample(c):
         """Right for a draw and for cuts that are within float32's error of those given."""
         tokens, error = found[0][..., None], 2e-5
         assert torch.equal(found[0] == -1, expected[0] == -1)
+        # A min_p of 1 may keep any of the logits that float32 can hardly tell from the peak.
+        only_peaks = torch.as_tensor(options.get("min_p", 0))[..., None] >= 1
         right, index = tokens == -1, tokens.clamp(min=0)
         for nudges in itertools.product([1, 1 - error, 1 + error], repeat=2):
             cuts = {
@@ -170,7 +172,7 @@ def sample(c):
             shares = reference.kept_shares(logits.double(), **options | cuts)
             share, reached = shares.gather(-1, index), shares.cumsum(-1).gather(-1, index)
             beyond = (uniform[..., None] - reached).maximum(reached - share - uniform[..., None])
-            right |= (share > 0) & (beyond <= error)
+            right |= (share > 0) & ((beyond <= error) | only_peaks)
             if right.all():
                 return
         raise AssertionError(f"tokens {found[0][~right[..., 0]]}, not {expected[0][~right[..., 0]]}")
