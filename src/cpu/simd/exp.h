@@ -129,10 +129,26 @@ HWY_API V exp_of_nonpositive(V x) {
   return exp(x);
 #else
   using C = hn::TFromV<V>;
-  const V rounder = splat(detail::kRounder<C> + 64);
+  // With the exponent's bias in it too, one shift makes the power of two.
+  const V rounder = splat(detail::kRounder<C> + 64 + (std::numeric_limits<C>::max_exponent - 1));
   const V lifted = hn::MulAdd(x, splat(std::numbers::log2e_v<C>), rounder);
-  const V scaled = hn::Mul(detail::exp_mantissa(x, hn::Sub(lifted, rounder)), detail::power_of_two<C>(lifted));
+  const auto power =
+      hn::ShiftLeft<std::numeric_limits<C>::digits - 1>(hn::BitCast(hn::RebindToUnsigned<Tag<C>>(), lifted));
+  const V scaled = hn::Mul(detail::exp_mantissa(x, hn::Sub(lifted, rounder)), hn::BitCast(Tag<C>(), power));
   return hn::Mul(hn::IfThenZeroElse(hn::Lt(x, splat(detail::ExpTraits<C>::kLeast)), scaled), splat<C>(0x1p-64));
+#endif
+}
+
+/// exp(score - shift_for(peak)). That is positive only beside infinity or NaN, where a large one may as well be
+/// infinite.
+template <class V>
+HWY_API V exp_of_shifted(V score, V shift) {
+#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3
+  using C = hn::TFromV<V>;
+  constexpr C kOverflows = (std::numeric_limits<C>::max_exponent - 64) * std::numbers::ln2_v<C>;
+  return exp_of_nonpositive(hn::Min(splat(kOverflows), hn::Sub(score, shift)));
+#else
+  return exp(hn::Sub(score, shift));
 #endif
 }
 

@@ -3,6 +3,7 @@
 // Vectors of the compute type, and their loads and stores from and to every float type.
 // The conversions agree bit for bit with core/floats.h.
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -30,16 +31,20 @@ template <class C>
 inline constexpr C kNan = std::numeric_limits<C>::quiet_NaN();
 
 /// How far ahead of a stream to prefetch. On Skylake-SP, ordinary stores behind a prefetch copy a fifth
-/// faster than streaming stores.
-inline constexpr int64_t kPrefetchBytes = 2048;
+/// faster than streaming stores. On an AMD EPYC (Zen 5), half this distance made reading a tenth slower.
+inline constexpr int64_t kPrefetchBytes = 4096;
 /// Arrays below this size are taken to be in cache, where prefetches only take the place of loads.
 inline constexpr int64_t kCachedBytes = 32 << 10;
 
+/// Without the empty assembly, GCC takes a function that only prefetches to have no effect, and drops its
+/// calls.
+template <int Locality = 3>
 HWY_API void prefetch(const void* address, int64_t bytes_ahead = kPrefetchBytes) {
-  __builtin_prefetch(static_cast<const std::byte*>(address) + bytes_ahead);
+  __builtin_prefetch(static_cast<const std::byte*>(address) + bytes_ahead, 0, Locality);
+  asm volatile("");
 }
 
-HWY_API void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+HWY_API void prefetch_to_l2(const void* address) { prefetch<2>(address, 0); }
 
 template <class C>
 HWY_API Vec<C> splat(C value) {
@@ -138,18 +143,33 @@ HWY_API hn::Vec<hn::RebindToSigned<D>> round_bits(D d, hn::Vec<D> value) {
   return hn::IfThenElse(hn::RebindMask(di, hn::IsNaN(value)), hn::Set(di, Format::kNan), bits);
 }
 
-/// The bits of the nearest bf16, sign-extended. Not for NaN.
+/// The bits of the nearest bf16, in the high half of each lane. Not for NaN.
 template <class V>
-HWY_API auto round_to_bf16(V value) {
+HWY_API auto round_to_high_half(V value) {
   const hn::RebindToSigned<hn::DFromV<V>> di;
   const auto bits = hn::BitCast(di, value);
   const auto below = hn::Add(bits, hn::Set(di, 0x7FFF));
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  return hn::ShiftRight<16>(
-      hn::MaskedAddOr(below, hn::TestBit(bits, hn::Set(di, 0x10000)), bits, hn::Set(di, 0x8000)));
+  return hn::MaskedAddOr(below, hn::TestBit(bits, hn::Set(di, 0x10000)), bits, hn::Set(di, 0x8000));
 #else
-  return hn::ShiftRight<16>(hn::Add(below, hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 1))));
+  return hn::Add(below, hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 1)));
 #endif
+}
+
+/// The same, sign-extended.
+template <class V>
+HWY_API auto round_to_bf16(V value) {
+  return hn::ShiftRight<16>(round_to_high_half(value));
+}
+
+/// Rounds f64 to odd at 13 bits. That is exact in f32 wherever a narrower type is not zero, so only the
+/// rounding to that type counts.
+template <class V>
+HWY_API V round_to_odd(V value) {
+  const hn::RebindToUnsigned<hn::DFromV<V>> du;
+  const auto low = hn::Set(du, (1ULL << 40) - 1);
+  const auto bits = hn::BitCast(du, value);
+  return hn::BitCast(hn::DFromV<V>(), hn::AndNot(low, hn::Or(bits, hn::Add(hn::And(bits, low), low))));
 }
 
 template <class D, class T, class Lanes>
@@ -185,13 +205,7 @@ HWY_API void store_as(hn::Vec<D> value, D d, T* to, Lanes lanes) {
   if constexpr (std::is_same_v<T, hn::TFromD<D>>) {
     store_lanes(value, d, to, lanes);
   } else if constexpr (std::is_same_v<hn::TFromD<D>, double>) {
-    if constexpr (!std::is_same_v<T, float>) {
-      // Rounding to odd at 13 bits is exact in f32 wherever T is not zero, so only T's rounding counts.
-      const hn::RebindToUnsigned<D> du;
-      const auto low = hn::Set(du, (1ULL << 40) - 1);
-      const auto bits = hn::BitCast(du, value);
-      value = hn::BitCast(d, hn::AndNot(low, hn::Or(bits, hn::Add(hn::And(bits, low), low))));
-    }
+    if constexpr (!std::is_same_v<T, float>) value = round_to_odd(value);
     const hn::Rebind<float, D> df;
     store_as(hn::DemoteTo(df, value), df, to, lanes);
   } else if constexpr (std::is_same_v<T, bf16>) {
@@ -237,6 +251,38 @@ HWY_API void store_pair(V first, V second, T* to) {
   }
   store(first, to);
   store(second, to + kLanes<C>);
+}
+
+/// Two vectors' worth of neighbours, for work that does not mind their order. bf16 comes as the even elements
+/// and the odd ones, which takes no shuffle.
+template <class C, class T>
+HWY_API std::array<Vec<C>, 2> load_unordered(const T* from) {
+  if constexpr (std::is_same_v<T, bf16> && std::is_same_v<C, float>) {
+    const Tag<std::uint32_t> d;
+    const auto words = hn::BitCast(d, detail::load_lanes(Tag<std::uint16_t>(), from, Whole{}));
+    return {hn::BitCast(Tag<C>(), hn::ShiftLeft<16>(words)),
+            hn::BitCast(Tag<C>(), hn::And(words, hn::Set(d, 0xFFFF0000)))};
+  } else {
+    return {load<C>(from), load<C>(from + kLanes<C>)};
+  }
+}
+
+/// Undoes load_unordered of the same type.
+template <class V, class T>
+HWY_API void store_unordered(V first, V second, T* to) {
+  using C = hn::TFromV<V>;
+  if constexpr (std::is_same_v<T, bf16> && std::is_same_v<C, float>) {
+    if (HWY_UNLIKELY(!hn::AllFalse(Tag<C>(), hn::IsEitherNaN(first, second)))) {
+      const V nan = hn::BitCast(Tag<C>(), splat<std::uint32_t>(0x7FFF0000));
+      first = hn::IfThenElse(hn::IsNaN(first), nan, first);
+      second = hn::IfThenElse(hn::IsNaN(second), nan, second);
+    }
+    const Tag<std::uint16_t> d;
+    const auto odd = hn::BitCast(d, detail::round_to_high_half(second));
+    detail::store_lanes(hn::OddEven(odd, hn::BitCast(d, detail::round_to_bf16(first))), d, to, Whole{});
+  } else {
+    store_pair(first, second, to);
+  }
 }
 
 /// Fills whole vectors.

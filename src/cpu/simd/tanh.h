@@ -14,7 +14,7 @@ HWY_API V tanh(V x) {
       C{2} / 6227020800, C{2} / 39916800, C{2} / 362880, C{2} / 5040, C{2} / 120, C{2} / 6, 2};
   const V one = splat<C>(1);
   const V size = hn::Abs(x);
-  const V small = exp(hn::Neg(size));
+  const V small = exp_of_nonpositive(hn::Neg(size));
   // 1 - small^2 cancels near zero, where it equals 2 sinh(size) * small.
   const V near = hn::Mul(hn::Mul(size, small), detail::polynomial(hn::Mul(x, x), kSeries));
   const V numerator = hn::IfThenElse(hn::Lt(size, splat<C>(0.5)), near, hn::NegMulAdd(small, small, one));
