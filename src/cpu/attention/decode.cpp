@@ -97,6 +97,7 @@ class Attender {
     const HeadStrides& strides = problem_.q_strides;
     widen(advance(Input{problem_.q, problem_.type}, segment.query * strides.batch),
           {strides.head, strides.feature}, {problem_.query_heads, problem_.k.features}, q_.data(), q_pitch_);
+    end_ = segment.end;
     for (int64_t token = segment.begin; token < segment.end; token += kBlockTokens) {
       const Segment block{segment.query, segment.sequence, token, std::min(segment.end, token + kBlockTokens)};
       score(block);
@@ -106,37 +107,50 @@ class Attender {
   }
 
  private:
-  /// Calls body(rows, stride, extent, first token in the block, first query head) for each head of each
-  /// page of a block.
+  /// The element of a cache where a token of a sequence starts.
+  [[nodiscard]] int64_t place_of(const DecodeAttentionProblem::Cache& cache, int64_t sequence,
+                                 int64_t token) const {
+    const int64_t column = divide(token, problem_.page_size);
+    const int64_t entry = sequence * problem_.page_table_stride[0] + column * problem_.page_table_stride[1];
+    const int64_t page = problem_.page_table.data != nullptr ? index_at(problem_.page_table, entry) : sequence;
+    return page * cache.strides.batch + (token - column * problem_.page_size) * cache.strides.token;
+  }
+
+  /// Calls body(rows, stride, extent, first token in the block, first query head, upcoming) for each head of
+  /// each page of a block.
   template <class Body>
   void for_each_piece(const DecodeAttentionProblem::Cache& cache, Segment block, const Body& body) {
     const bool in_place = cache.strides.feature == 1 && compute_type(cache.array.type) == dtype_of<C>;
     for (int64_t token = block.begin; token < block.end && cache.features > 0;) {
-      const int64_t offset = token % problem_.page_size;
-      const Extent extent{std::min(block.end - token, problem_.page_size - offset), cache.features};
-      const int64_t entry = block.sequence * problem_.page_table_stride[0] +
-                            token / problem_.page_size * problem_.page_table_stride[1];
-      const int64_t page =
-          problem_.page_table.data != nullptr ? index_at(problem_.page_table, entry) : block.sequence;
+      const Extent extent{std::min(block.end - token, problem_.page_size - token % problem_.page_size),
+                          cache.features};
+      const int64_t place = place_of(cache, block.sequence, token);
+      // The next page may lie anywhere.
+      const int64_t next = token + extent.rows;
+      const bool turns = in_place && next < end_ && next % problem_.page_size == 0;
+      const int64_t upcoming =
+          turns ? (place_of(cache, block.sequence, next) - place) * size_of(cache.array.type) : 0;
       for (int64_t head = 0; head < problem_.cache_heads; ++head) {
-        Input rows = advance(
-            cache.array, page * cache.strides.batch + offset * cache.strides.token + head * cache.strides.head);
+        Input rows = advance(cache.array, place + head * cache.strides.head);
         if (!in_place) {
           widen(rows, {cache.strides.token, cache.strides.feature}, extent, widened_.data(), cache.features);
           rows = {widened_.data(), dtype_of<C>};
         }
-        body(rows, in_place ? cache.strides.token : cache.features, extent, token - block.begin, head * group_);
+        body(rows, in_place ? cache.strides.token : cache.features, extent, token - block.begin, head * group_,
+             upcoming);
       }
-      token += extent.rows;
+      token = next;
     }
   }
 
   void score(Segment block) {
     if (problem_.k.features == 0) fill<C>(scores_.data(), problem_.query_heads * kScorePitch, 0);
     for_each_piece(
-        problem_.k, block, [&](Input keys, int64_t stride, Extent extent, int64_t token, int64_t head) {
+        problem_.k, block,
+        [&](Input keys, int64_t stride, Extent extent, int64_t token, int64_t head, int64_t upcoming) {
           dot_rows(keys, stride, extent, q_.data() + head * q_pitch_,
-                   scores_.data() + head * kScorePitch + token, {group_, q_pitch_, kScorePitch, true});
+                   scores_.data() + head * kScorePitch + token,
+                   {group_, q_pitch_, kScorePitch, true, upcoming});
         });
   }
 
@@ -154,7 +168,7 @@ class Attender {
     const Vec<C> shift = splat(state.raise(head, Peak::of_lanes(peak)));
     Vec<C> total = splat<C>(0);
     for (int64_t i = 0; i < tokens; i += kLanes<C>) {
-      const Vec<C> weight = exp(hn::Sub(load<C>(scores + i), shift));
+      const Vec<C> weight = exp_of_shifted(load<C>(scores + i), shift);
       total = hn::Add(total, weight);
       store(weight, scores + i);
     }
@@ -162,11 +176,12 @@ class Attender {
   }
 
   void accumulate(Segment block, const State<C>& state) {
-    for_each_piece(problem_.v, block,
-                   [&](Input values, int64_t stride, Extent extent, int64_t token, int64_t head) {
-                     add_rows(values, stride, extent, scores_.data() + head * kScorePitch + token,
-                              state.sums + head * state.pitch, {group_, kScorePitch, state.pitch, true});
-                   });
+    for_each_piece(
+        problem_.v, block,
+        [&](Input values, int64_t stride, Extent extent, int64_t token, int64_t head, int64_t upcoming) {
+          add_rows(values, stride, extent, scores_.data() + head * kScorePitch + token,
+                   state.sums + head * state.pitch, {group_, kScorePitch, state.pitch, true, upcoming});
+        });
   }
 
   const DecodeAttentionProblem& problem_;
@@ -176,6 +191,8 @@ class Attender {
   Buffer<C> q_;
   Buffer<C> widened_;
   Buffer<C> scores_;
+  /// The end of the segment in hand.
+  int64_t end_ = 0;
 };
 
 template <class C>

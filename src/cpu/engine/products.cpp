@@ -9,31 +9,77 @@ namespace {
 /// Vectors multiplied at once, where there are several. A short last set repeats its last one.
 constexpr int kVectorSet = HWY_REGISTERS / 8;
 
-/// How far ahead to prefetch from each row of a group: along the row, and from its end on in a later group.
+/// Where each vector of a set starts, and its result.
+template <int Set>
+struct Members {
+  int64_t vector[Set] = {};
+  int64_t result[Set] = {};
+
+  HWY_INLINE explicit Members(Vectors vectors) {
+    HWY_UNROLL(4)
+    for (int v = 1; v < Set; ++v) {
+      vector[v] = vector[v - 1] + (v < vectors.count ? vectors.pitch : 0);
+      result[v] = result[v - 1] + (v < vectors.count ? vectors.result_pitch : 0);
+    }
+  }
+};
+
+/// Prefetches for a group of rows: along each row, and from its end on in a later group.
+template <class T>
 class GroupLookahead {
  public:
-  GroupLookahead(int64_t columns, int64_t stride, int64_t width) {
-    const int64_t row_bytes = columns * width;
-    if (row_bytes > kAlongBytes) {
-      turn_ = columns - kAlongBytes / width;
-      beyond_ = kGroup * stride * width - row_bytes + kAlongBytes;
+  GroupLookahead(int64_t columns, int64_t stride, int64_t upcoming) : columns_(columns), stride_(stride) {
+    const int64_t row_bytes = columns * kBytes<T>;
+    if (upcoming != 0) {
+      beyond_ = upcoming;
+    } else if (stride == columns && row_bytes <= kPrefetchBytes) {
+      // Short rows with no gaps are fetched as one stream.
+      pace_ = kGroup;
+      stride_ = kLineBytes / kBytes<T>;
+      beyond_ = kGroup * row_bytes + kPrefetchBytes;
+    } else if (row_bytes > kAlongBytes) {
+      turn_ = columns - kAlongBytes / kBytes<T>;
+      beyond_ = kGroup * stride * kBytes<T> - row_bytes + kAlongBytes;
     } else {
-      beyond_ = kGroup * stride * width * divide(kAlongBytes, row_bytes);
+      beyond_ = kGroup * stride * kBytes<T> * divide(kAlongBytes, row_bytes);
     }
   }
 
-  [[nodiscard]] int64_t from(int64_t column) const { return column < turn_ ? kAlongBytes : beyond_; }
+  /// Calls body(column, lanes) for each vector of the group's rows.
+  template <class Body>
+  HWY_INLINE void along(const T* first_row, const Body& body) const {
+    using C = Compute<T>;
+    constexpr int64_t kLine = kLineBytes / kBytes<T>;
+    const auto fetch = [&](int64_t column) {
+      const int64_t ahead = column < turn_ ? kAlongBytes : beyond_;
+      HWY_UNROLL(4)
+      for (int64_t k = 0; k < kGroup; ++k) prefetch(first_row + column * pace_ + k * stride_, ahead);
+    };
+    int64_t column = 0;
+    for (; column + kLine <= columns_; column += kLine) {
+      fetch(column);
+      HWY_UNROLL(4)
+      for (int64_t i = 0; i < kLine; i += kLanes<C>) body(column + i, Whole{});
+    }
+    if (column == columns_) return;
+    fetch(column);
+    for_each_vector<C>(columns_ - column, [&](int64_t i, auto lanes) { body(column + i, lanes); });
+  }
 
  private:
   static constexpr int64_t kAlongBytes = kPrefetchBytes / 2;
+  int64_t columns_;
+  int64_t stride_;
+  int64_t pace_ = 1;
   int64_t turn_ = 0;
   int64_t beyond_;
 };
 
 template <int Set, class C, class T>
-HWY_NOINLINE void dot_rows_of(const T* a, int64_t stride, Extent extent, const C* x, C* dots, Vectors vectors) {
-  const GroupLookahead lookahead(extent.columns, stride, kBytes<T>);
-  const auto member = [&](int v) { return v == 0 ? 0 : std::min<int64_t>(v, vectors.count - 1); };
+HWY_NOINLINE HWY_FLATTEN void dot_rows_of(const T* a, int64_t stride, Extent extent, const C* x, C* dots,
+                                          Vectors vectors) {
+  const GroupLookahead<T> lookahead(extent.columns, stride, vectors.upcoming);
+  const Members<Set> members(vectors);
   for (int64_t row = 0; row < extent.rows; row += kGroup) {
     const T* rows[kGroup];
     Vec<C> sums[Set][kGroup];
@@ -43,51 +89,51 @@ HWY_NOINLINE void dot_rows_of(const T* a, int64_t stride, Extent extent, const C
       HWY_UNROLL(4)
       for (int v = 0; v < Set; ++v) sums[v][k] = splat<C>(0);
     }
-    for_each_vector<C>(extent.columns, [&](int64_t i, auto lanes) {
+    lookahead.along(rows[0], [&](int64_t i, auto lanes) __attribute__((always_inline)) {
       Vec<C> factors[Set];
       HWY_UNROLL(4)
-      for (int v = 0; v < Set; ++v) factors[v] = load<C>(x + member(v) * vectors.pitch + i, lanes);
-      const int64_t ahead = lookahead.from(i);
+      for (int v = 0; v < Set; ++v) factors[v] = load<C>(x + members.vector[v] + i, lanes);
       HWY_UNROLL(4)
       for (int k = 0; k < kGroup; ++k) {
-        prefetch(rows[k] + i, ahead);
         const Vec<C> values = load<C>(rows[k] + i, lanes);
         HWY_UNROLL(4)
         for (int v = 0; v < Set; ++v) sums[v][k] = hn::MulAdd(values, factors[v], sums[v][k]);
       }
     });
     HWY_UNROLL(4)
-    for (int v = 0; v < Set; ++v) store_sums(sums[v], dots + member(v) * vectors.result_pitch + row);
+    for (int v = 0; v < Set; ++v) store_sums(sums[v], dots + members.result[v] + row);
   }
 }
 
 template <int Set, class C, class T>
 HWY_NOINLINE HWY_FLATTEN void add_rows_of(const T* a, int64_t stride, Extent extent, const C* weights, C* sums,
                                           Vectors vectors) {
-  const GroupLookahead lookahead(extent.columns, stride, kBytes<T>);
-  const auto member = [&](int v) { return v == 0 ? 0 : std::min<int64_t>(v, vectors.count - 1); };
+  const GroupLookahead<T> lookahead(extent.columns, stride, vectors.upcoming);
+  const Members<Set> members(vectors);
   const auto add_group = [&]<int Rows>(int64_t row, std::integral_constant<int, Rows>) {
     Vec<C> factors[Set][Rows];
     HWY_UNROLL(16)
     for (int n = 0; n < Set * Rows; ++n)
-      factors[n / Rows][n % Rows] = splat(weights[member(n / Rows) * vectors.pitch + row + n % Rows]);
-    for_each_vector<C>(extent.columns, [&](int64_t i, auto lanes) {
-      const int64_t ahead = lookahead.from(i);
+      factors[n / Rows][n % Rows] = splat(weights[members.vector[n / Rows] + row + n % Rows]);
+    const auto add_vector = [&](int64_t i, auto lanes) __attribute__((always_inline)) {
       Vec<C> results[Set];
       HWY_UNROLL(4)
       for (int k = 0; k < Rows; ++k) {
-        prefetch(a + (row + k) * stride + i, ahead);
         const Vec<C> values = load<C>(a + (row + k) * stride + i, lanes);
         HWY_UNROLL(4)
         for (int v = 0; v < Set; ++v)
           results[v] = k == 0 ? hn::Mul(values, factors[v][k]) : hn::MulAdd(values, factors[v][k], results[v]);
       }
       HWY_UNROLL(4)
-      for (int v = 0; v < Set; ++v)
-        results[v] = hn::Add(results[v], load<C>(sums + member(v) * vectors.result_pitch + i));
+      for (int v = 0; v < Set; ++v) results[v] = hn::Add(results[v], load<C>(sums + members.result[v] + i));
       HWY_UNROLL(4)
-      for (int v = 0; v < Set; ++v) store(results[v], sums + member(v) * vectors.result_pitch + i);
-    });
+      for (int v = 0; v < Set; ++v) store(results[v], sums + members.result[v] + i);
+    };
+    if constexpr (Rows == kGroup) {
+      lookahead.along(a + row * stride, add_vector);
+    } else {
+      for_each_vector<C>(extent.columns, add_vector);
+    }
   };
   int64_t row = 0;
   for (; row + kGroup <= extent.rows; row += kGroup) add_group(row, std::integral_constant<int, kGroup>{});

@@ -15,6 +15,8 @@ struct Vectors {
   int64_t result_pitch = 0;
   /// Whether the order of the sums must not follow the matrix's address and stride.
   bool invariant = false;
+  /// The bytes from the matrix to one like it that is read soon. With 0, that is the rows that follow.
+  int64_t upcoming = 0;
 };
 
 inline constexpr int kBands = 8;

@@ -39,7 +39,12 @@ HWY_NOINLINE HWY_FLATTEN double sum_products(const void* x_data, const void* y_d
       }
     }
     HWY_UNROLL(4)
-    for (int k = 0; k < kWays; ++k) add_product(sums[k], i + k * kLanes<C>, Whole{});
+    for (int k = 0; k < kWays; k += 2) {
+      const auto values = load_unordered<C>(x + i + k * kLanes<C>);
+      const auto others = Squares ? values : load_unordered<C>(y + i + k * kLanes<C>);
+      sums[k] = hn::MulAdd(values[0], others[0], sums[k]);
+      sums[k + 1] = hn::MulAdd(values[1], others[1], sums[k + 1]);
+    }
   }
   for_each_vector<C>(count - i, [&](int64_t j, auto lanes) { add_product(sums[0], i + j, lanes); });
   return hn::ReduceSum(Tag<C>(), hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));

@@ -70,10 +70,12 @@ Plan make_plan(const MatvecProblem& problem, int64_t terms) {
     const int64_t widest = plan.staged ? kStagedElements / 8 : kRoom;
     plan.panel = std::min(outputs, round_up(divide_up(outputs, divide_up(outputs, widest)), kLineBytes));
     plan.block = plan.staged ? std::min(kChain, kStagedElements / plan.panel) : kChain;
-    if (!plan.staged && problem.x.data == nullptr && term_stride == outputs && outputs < 8 * kLanes<C>) {
+    // Longer rows are quicker, if there are enough of them.
+    const int64_t folded = (tasks < kFewTasks ? 8 : 32) * kLanes<C>;
+    if (!plan.staged && problem.x.data == nullptr && term_stride == outputs && outputs < folded) {
       plan.method = Method::folded;
       plan.fold = kLanes<C> / std::gcd(outputs, kLanes<C>);
-      plan.fold *= divide_up(8 * kLanes<C>, plan.fold * outputs);
+      plan.fold *= divide_up(folded, plan.fold * outputs);
       plan.block *= plan.fold;
     }
   }
@@ -157,7 +159,9 @@ class Summer {
     const int64_t width = outputs * plan_.fold;
     const int64_t whole = divide(terms, plan_.fold);
     fill<C>(sums, width, 0);
-    add_rows(a, strides.row * plan_.fold, {whole, width}, x, sums);
+    // A block of short rows would make bands too short to stream.
+    const bool short_rows = plan_.method == Method::folded || width * kBytes<C> < 1024;
+    add_rows(a, strides.row * plan_.fold, {whole, width}, x, sums, {.invariant = short_rows});
     if (plan_.method == Method::rows) return;
     const int64_t rest = (terms - whole * plan_.fold) * outputs;
     if (rest > 0) add_rows(advance(a, whole * width), 0, {1, rest}, x, sums);
