@@ -7,7 +7,8 @@
 //   write(work, statistics, measured)    a tile's output; if `measured`, the buffers are as measure left them.
 // Rows that fit one tile are read once, and longer ones twice. For rows of unit stride, the tiles and the order
 // of every sum follow from the row's length alone, which makes a kernel batch invariant.
-// column_sums.h adds sums over the rows.
+// A kernel whose keeps() is true is given room for each tile of a row that is not too long, to spare work in
+// write. column_sums.h adds sums over the rows.
 
 #include "cpu/engine/pairwise.h"
 #include "cpu/engine/tile.h"
@@ -56,6 +57,9 @@ struct TileWork {
   /// For arrays that all rows share. They have room only if the tiling was asked for them.
   TileBuffer<C> weights;
   TileBuffer<C> biases;
+  /// Room that the tile has to itself until it is written, for a buffer's worth and then a value per row. Or
+  /// null.
+  C* kept = nullptr;
 
   [[nodiscard]] Upcoming next_tile(Input rows, Strides strides) const {
     return tile.upcoming(advance(rows, step.rows * strides.row + step.columns * strides.column), strides);
@@ -98,8 +102,11 @@ class RowTiling {
   /// The traffic that takes as long as a tile's arithmetic.
   [[nodiscard]] int64_t tile_cost() const { return 3 * kBytes<C> * shape_.rows * shape_.columns; }
 
+  /// The elements of a buffer.
+  [[nodiscard]] int64_t size() const { return pitch_ * (across_ ? shape_.columns : shape_.rows); }
+
   [[nodiscard]] TileWork<C, Arrays> make_work() const {
-    const int64_t count = pitch_ * (across_ ? shape_.columns : shape_.rows);
+    const int64_t count = size();
     const Extent step = shape_.columns < columns_ ? Extent{0, shape_.columns} : Extent{shape_.rows, 0};
     return {{shape_, 0, across_, pitch_},
             {},
@@ -175,6 +182,20 @@ class RowEngine {
     }
   }
 
+  [[nodiscard]] int64_t kept_size() const {
+    return tiling_.size() + round_up(tiling_.rows(), kLineBytes / kBytes<C>);
+  }
+
+  [[nodiscard]] bool keeps_tiles() const {
+    // A core's share of the last cache, on most CPUs.
+    constexpr int64_t kMostBytes = 2 << 20;
+    if constexpr (requires { kernel_.keeps(); }) {
+      return kernel_.keeps() && tiles_ > 1 && tiles_ * kept_size() * kBytes<C> <= kMostBytes;
+    } else {
+      return false;
+    }
+  }
+
   /// Slot 0 of the pairwise sum is `result`, and the others are in `slots`.
   HWY_NOINLINE void measure_tiles(Work& work, const Cursor<Arrays>& batch, int64_t tile, int64_t end,
                                   Statistics<C> result, const StatisticsBuffer<C>& slots) const {
@@ -183,6 +204,7 @@ class RowEngine {
         [&](int i) {
           tiling_.aim(work, batch, tile);
           kernel_.measure(work, slot(i));
+          if (work.kept != nullptr) work.kept += kept_size();
           return ++tile < end;
         },
         [&](int into, int from) { kernel_.merge(slot(into), slot(from), work.tile.extent.rows); });
@@ -191,11 +213,15 @@ class RowEngine {
   void take_batches(int64_t begin, int64_t end) const {
     Work work = tiling_.make_work();
     const StatisticsBuffer<C> statistics = make_statistics(pairwise_slots(tiles_));
+    const bool keeps = keeps_tiles();
+    const Buffer<C> kept(keeps ? tiles_ * kept_size() : 0);
     for (Cursor<Arrays> batch = tiling_.cursor(begin); begin < end; ++begin, batch.step()) {
+      if (keeps) work.kept = kept.data();
       measure_tiles(work, batch, 0, tiles_, statistics[0], statistics);
       kernel_.conclude(work, statistics[0]);
       for (int64_t tile = 0; writes_ && tile < tiles_; ++tile) {
         tiling_.aim(work, batch, tile);
+        if (keeps) work.kept = kept.data() + tile * kept_size();
         kernel_.write(work, statistics[0], tiles_ == 1);
       }
     }

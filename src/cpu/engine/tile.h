@@ -97,6 +97,20 @@ struct Tile {
     narrow(values, pitch, advance(rows, first_column * strides.column), by_line(strides), lines());
   }
 
+  /// Writes term(spot) for every vector. Rows of the usual types are spared the trip through `spare`.
+  template <class Term>
+  void write_terms(const Term& term, C* spare, Output rows, Strides strides) const {
+    if constexpr (std::is_same_v<C, float>) {
+      if (!across && strides.column == 1 && size_of(rows.type) > 1) {
+        return with_type<f16, bf16, float>(rows.type, [&]<class T>(std::type_identity<T>) {
+          write_along(term, static_cast<T*>(rows.data) + first_column, strides.row);
+        });
+      }
+    }
+    for_each([=](auto spot) { spot.set(spare, term(spot)); });
+    write(spare, rows, strides);
+  }
+
   [[nodiscard]] Upcoming upcoming(Input rows, Strides strides) const {
     const int64_t width = size_of(rows.type);
     const Strides along = by_line(strides);
@@ -199,6 +213,31 @@ struct Tile {
     const int64_t step = pitch;
     for (int64_t line = 0; line < count; ++line) {
       for (int64_t i = 0; i < length; i += kLanes<C>) body(Spot<C, Across>{line, i, line * step + i});
+    }
+  }
+
+  template <class Term, class T>
+  HWY_NOINLINE HWY_FLATTEN void write_along(const Term term, T* to, int64_t stride) const {
+    const auto [rows, columns] = extent;
+    const int64_t step = pitch;
+    const Lookahead lookahead(rows, columns * kBytes<T>, stride * kBytes<T>);
+    for (int64_t row = 0; row < rows; ++row, to += stride) {
+      const auto at = [&](int64_t i) { return term(Spot<C, false>{row, i, row * step + i}); };
+      const int64_t ahead = lookahead.from(row);
+      int64_t i = 0;
+      // With no store between them, four vectors share their loads of the row's statistics.
+      for (; i + 4 * kLanes<C> <= columns; i += 4 * kLanes<C>) {
+        HWY_UNROLL(4)
+        for (int64_t line = 0; line < 4 * kLanes<C> * kBytes<T>; line += kLineBytes)
+          prefetch(to + i, ahead + line);
+        const Vec<C> terms[] = {at(i), at(i + kLanes<C>), at(i + 2 * kLanes<C>), at(i + 3 * kLanes<C>)};
+        store_pair(terms[0], terms[1], to + i);
+        store_pair(terms[2], terms[3], to + i + 2 * kLanes<C>);
+      }
+      for_each_vector<C>(columns - i, [&](int64_t j, auto lanes) {
+        prefetch(to + i + j, ahead);
+        store(at(i + j), to + i + j, lanes);
+      });
     }
   }
 

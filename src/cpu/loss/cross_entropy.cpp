@@ -45,7 +45,7 @@ class CrossEntropy {
     const Upcoming next = work.next_tile(logits_of(work), strides(kLogits));
     tile.template reduce<Sum, 1>(statistics.total, [=, shift = &shifts[0]](auto spot) {
       spot.fetch(next);
-      const Vec<C> exponential = exp(hn::Sub(spot.get(values), spot.of_row(shift)));
+      const Vec<C> exponential = exp_of_shifted(spot.get(values), spot.of_row(shift));
       spot.set(values, exponential);
       return exponential;
     });
@@ -84,7 +84,7 @@ class CrossEntropy {
       spot.fetch(out);
       spot.fetch(next);
       const Vec<C> exponential =
-          measured ? spot.get(values) : exp(hn::Sub(spot.get(values), spot.of_row(peak)));
+          measured ? spot.get(values) : exp_of_shifted(spot.get(values), spot.of_row(peak));
       spot.set(values, hn::MulSub(exponential, spot.of_row(factor), spot.of_row(share)));
     });
     for (int64_t row = 0; row < tile.extent.rows; ++row) {
@@ -144,9 +144,8 @@ class CrossEntropy {
     C* logits = cap_ > 0 ? work.others.data() : values;
     work.tile.read(logits_of(work), strides(kLogits), logits);
     if (cap_ > 0) {
-      work.tile.for_each([values, logits, cap = cap_, inverse = 1 / cap_](auto spot) {
-        spot.set(values, hn::Mul(splat(cap), tanh(hn::Mul(spot.get(logits), splat(inverse)))));
-      });
+      work.tile.for_each(
+          [values, logits, cap = cap_](auto spot) { spot.set(values, softcap(spot.get(logits), splat(cap))); });
     }
     return values;
   }

@@ -50,7 +50,10 @@ class NormArrays {
     return work.tile.upcoming(as_input(out_of(work)), strides(kOut));
   }
 
-  void write_out(const Work& work) const { work.tile.write(work.values.data(), out_of(work), strides(kOut)); }
+  template <class Term>
+  void write_out(const Work& work, const Term& term) const {
+    work.tile.write_terms(term, work.values.data(), out_of(work), strides(kOut));
+  }
 
  private:
   [[nodiscard]] bool has_residual() const { return problem_.residual.data != nullptr; }
@@ -93,12 +96,10 @@ class RmsNorm : public MergesSquares<C> {
   void write(Work& work, Statistics<C> statistics, bool measured) const {
     C* values = measured ? work.values.data() : arrays_.read_normalised(work);
     this->apply_gains(work.tile, values, statistics);
-    work.tile.for_each([values, weight = arrays_.read_weight(work), offset = weight_offset_,
-                        factor = statistics.total](auto spot) {
-      spot.set(values, hn::Mul(hn::Mul(spot.get(values), spot.of_row(factor)),
-                               hn::Add(spot.get(weight), splat(offset))));
+    arrays_.write_out(work, [values, weight = arrays_.read_weight(work), offset = weight_offset_,
+                             factor = statistics.total](auto spot) {
+      return hn::Mul(hn::Mul(spot.get(values), spot.of_row(factor)), hn::Add(spot.get(weight), splat(offset)));
     });
-    arrays_.write_out(work);
   }
 
  private:
@@ -132,11 +133,9 @@ class LayerNorm : public MergesMoments<C> {
 
   void write(Work& work, Statistics<C> statistics, bool measured) const {
     C* values = measured ? work.values.data() : arrays_.read_normalised(work);
-    work.tile.for_each([=, weight = arrays_.read_weight(work), bias = arrays_.read_bias(work)](auto spot) {
-      spot.set(values,
-               hn::MulAdd(Base::normalised(spot, values, statistics), spot.get(weight), spot.get(bias)));
+    arrays_.write_out(work, [=, weight = arrays_.read_weight(work), bias = arrays_.read_bias(work)](auto spot) {
+      return hn::MulAdd(Base::normalised(spot, values, statistics), spot.get(weight), spot.get(bias));
     });
-    arrays_.write_out(work);
   }
 
  private:

@@ -26,28 +26,17 @@ class Softmax : public MergesExponentials<C> {
     RowEngine(tiling, *this, problem_.form != SoftmaxForm::logsumexp).run();
   }
 
-  /// Leaves exponentials in the buffer for softmax, and scores for its logarithm.
+  [[nodiscard]] bool keeps() const { return problem_.form == SoftmaxForm::softmax; }
+
   void measure(Work& work, Statistics<C> statistics) const {
     if (problem_.columns == 0) {
       this->clear(statistics, work.tile.extent.rows);
       return;
     }
-    const Tile<C> seen = score(work, statistics.peak);
-    alignas(kLineBytes) C shifts[kMostTileRows];
-    find_shifts(statistics.peak, shifts, seen.extent.rows);
-    const bool only_tile = work.step.columns == 0;
-    const Upcoming next = work.next_tile(x_of(work), x_strides_);
-    const Upcoming out = only_tile && problem_.form != SoftmaxForm::logsumexp ? upcoming_out(work) : next;
-    const bool keeps = problem_.form == SoftmaxForm::softmax;
-    seen.template reduce<Sum, 1>(
-        statistics.total, [=, values = work.values.data(), shift = &shifts[0]](auto spot) {
-          spot.fetch(next);
-          spot.fetch(out);
-          const Vec<C> exponential = exp(hn::Sub(spot.get(values), spot.of_row(shift)));
-          if (keeps) spot.set(values, exponential);
-          return exponential;
-        });
-    if (only_tile) pad(work, seen, keeps ? 0 : -kInfinity<C>);
+    const bool reads_once = work.step.columns == 0 || work.kept != nullptr;
+    exponentiate(work, statistics, reads_once && problem_.form != SoftmaxForm::logsumexp);
+    if (work.kept != nullptr)
+      std::copy_n(statistics.peak, round_up(work.tile.extent.rows, kLanes<C>), kept_peaks(work));
   }
 
   /// Turns the peak into a shift, and the total into a factor or its logarithm.
@@ -70,22 +59,21 @@ class Softmax : public MergesExponentials<C> {
   void write(Work& work, Statistics<C> statistics, bool measured) const {
     C* values = work.values.data();
     const auto [shift, total] = statistics;
-    if (!measured) pad(work, score(work, nullptr), -kInfinity<C>);
+    const auto write_terms = [&](const auto& term) {
+      work.tile.write_terms(term, values, out_of(work), out_strides_);
+    };
     if (problem_.form == SoftmaxForm::log_softmax) {
-      work.tile.for_each([values, shift = shift, total = total](auto spot) {
-        spot.set(values, hn::Sub(hn::Sub(spot.get(values), spot.of_row(shift)), spot.of_row(total)));
-      });
-    } else if (measured) {
-      work.tile.for_each([values, total = total](auto spot) {
-        spot.set(values, hn::Mul(spot.get(values), spot.of_row(total)));
+      if (!measured) pad(work, score(work, nullptr), values, -kInfinity<C>);
+      write_terms([values, shift = shift, total = total](auto spot) {
+        return hn::Sub(hn::Sub(spot.get(values), spot.of_row(shift)), spot.of_row(total));
       });
     } else {
-      work.tile.for_each([values, shift = shift, total = total, out = upcoming_out(work)](auto spot) {
-        spot.fetch(out);
-        spot.set(values, hn::Mul(exp(hn::Sub(spot.get(values), spot.of_row(shift))), spot.of_row(total)));
+      alignas(kLineBytes) C factors[kMostTileRows];
+      if (!measured) find_factors(work, statistics, factors);
+      write_terms([from = exponentials(work), factor = measured ? total : &factors[0]](auto spot) {
+        return hn::Mul(spot.get(from), spot.of_row(factor));
       });
     }
-    work.tile.write(values, out_of(work), out_strides_);
   }
 
  private:
@@ -93,6 +81,40 @@ class Softmax : public MergesExponentials<C> {
   [[nodiscard]] Output out_of(const Work& work) const { return advance(problem_.out, work.offsets[kOut]); }
   [[nodiscard]] Upcoming upcoming_out(const Work& work) const {
     return work.tile.upcoming(as_input(out_of(work)), out_strides_);
+  }
+
+  static C* exponentials(const Work& work) { return work.kept != nullptr ? work.kept : work.values.data(); }
+  static C* kept_peaks(const Work& work) { return work.kept + work.tile.lines().rows * work.tile.pitch; }
+
+  /// Leaves exponentials for softmax, which are relative to the tile's own peaks, and scores for its logarithm.
+  HWY_NOINLINE void exponentiate(Work& work, Statistics<C> statistics, bool fetches_out) const {
+    const Tile<C> seen = score(work, statistics.peak);
+    alignas(kLineBytes) C shifts[kMostTileRows];
+    find_shifts(statistics.peak, shifts, seen.extent.rows);
+    const Upcoming next = work.next_tile(x_of(work), x_strides_);
+    const Upcoming out = fetches_out ? upcoming_out(work) : next;
+    C* to = exponentials(work);
+    seen.template reduce<Sum, 1>(
+        statistics.total, [=, values = work.values.data(), shift = &shifts[0], stores = keeps()](auto spot) {
+          spot.fetch(next);
+          spot.fetch(out);
+          const Vec<C> exponential = exp_of_shifted(spot.get(values), spot.of_row(shift));
+          if (stores) spot.set(to, exponential);
+          return exponential;
+        });
+    if (fetches_out) pad(work, seen, to, keeps() ? 0 : -kInfinity<C>);
+  }
+
+  /// For the exponentials of one of a row's several tiles. If they were not kept they are made again, to the
+  /// bit.
+  void find_factors(Work& work, Statistics<C> row, C* factors) const {
+    const int64_t rows = work.tile.extent.rows;
+    const StatisticsBuffer<C> again(work.kept != nullptr ? 0 : 1, rows);
+    if (work.kept == nullptr) exponentiate(work, again[0], true);
+    const C* peaks = work.kept != nullptr ? kept_peaks(work) : again[0].peak;
+    for (int64_t i = 0; i < rows; i += kLanes<C>)
+      store(hn::Mul(exp_of_shifted(load<C>(peaks + i), load<C>(row.peak + i)), load<C>(row.total + i)),
+            factors + i);
   }
 
   /// How many of the tile's columns a row sees.
@@ -139,10 +161,10 @@ class Softmax : public MergesExponentials<C> {
     return seen;
   }
 
-  static void pad(const Work& work, const Tile<C>& seen, C value) {
+  static void pad(const Work& work, const Tile<C>& seen, C* values, C value) {
     if (seen.extent.columns == work.tile.extent.columns) return;
     for (int64_t row = 0; row < seen.extent.rows; ++row)
-      work.tile.fill_from(row, seen.extent.columns, work.values.data(), value);
+      work.tile.fill_from(row, seen.extent.columns, values, value);
   }
 
   const SoftmaxProblem& problem_;

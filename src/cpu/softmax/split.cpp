@@ -50,7 +50,7 @@ class Partials : public MergesExponentials<C> {
     find_shifts(statistics.peak, shift, work.tile.extent.rows);
     work.tile.template reduce<Sum, 1>(statistics.total, [=, next = work.next_tile(x, x_strides_)](auto spot) {
       spot.fetch(next);
-      return exp(hn::Sub(spot.get(values), spot.of_row(shift)));
+      return exp_of_shifted(spot.get(values), spot.of_row(shift));
     });
   }
 
