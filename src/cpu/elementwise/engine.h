@@ -5,6 +5,8 @@
 //
 // An Op<C> is made from the MapOptions, and its call maps a vector of each input to a vector of each output.
 
+#include <optional>
+
 #include "cpu/engine/grid.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/transpose.h"
@@ -58,20 +60,48 @@ HWY_FLATTEN void map_span(const MapOptions& options, const Output* outputs, cons
     for (int n = 0; n < Vectors * Op::kOutputs; ++n)
       store(results[n % Vectors][n / Vectors], out[n / Vectors] + i + n % Vectors * kLanes<C>, lanes);
   };
+  const auto fetch = [&](int64_t at) {
+    HWY_UNROLL(4)
+    for (const In* input : in) prefetch(input + at);
+    HWY_UNROLL(4)
+    for (const Out* output : out) prefetch(output + at);
+  };
 
   int64_t i = 0;
   if constexpr (std::is_same_v<In, C> && std::is_same_v<Out, C> && Op::kCheap) {
     // Stores cost double across two cache lines.
     i = std::min(count, lanes_to_boundary<C>(out[0]));
     if (i > 0) map(0, Part{static_cast<std::size_t>(i)});
-    const int64_t unrolled_end = prefetches ? 0 : count - 4 * kLanes<C> + 1;
-    for (; i < unrolled_end; i += 4 * kLanes<C>) map.template operator()<4>(i, Whole{});
+    for (; i + 4 * kLanes<C> <= count; i += 4 * kLanes<C>) {
+      if (prefetches) {
+        HWY_UNROLL(4)
+        for (int64_t line = 0; line < 4 * kLanes<C>; line += kLineBytes / kBytes<C>) fetch(i + line);
+      }
+      map.template operator()<4>(i, Whole{});
+    }
+  }
+  if constexpr (std::is_same_v<In, Out> && sizeof(In) == 2) {
+    for (; i + 2 * kLanes<C> <= count; i += 2 * kLanes<C>) {
+      fetch(i);
+      Vec<C> operands[2][Op::kInputs];
+      Vec<C> results[2][Op::kOutputs];
+      HWY_UNROLL(4)
+      for (int k = 0; k < Op::kInputs; ++k) {
+        const auto [first, second] = load_unordered<C>(in[k] + i);
+        operands[0][k] = first;
+        operands[1][k] = second;
+      }
+      op(operands[0], results[0]);
+      op(operands[1], results[1]);
+      HWY_UNROLL(2)
+      for (int k = 0; k < Op::kOutputs; ++k) store_unordered(results[0][k], results[1][k], out[k] + i);
+    }
+    // At most two vectors are left, so one form of the arithmetic serves them.
+    for (; i < count; i += kLanes<C>) map(i, Part{static_cast<std::size_t>(std::min(count - i, kLanes<C>))});
+    return;
   }
   for_each_vector<C>(count - i, [&](int64_t j, auto lanes) {
-    HWY_UNROLL(4)
-    for (const In* input : in) prefetch(input + i + j);
-    HWY_UNROLL(4)
-    for (const Out* output : out) prefetch(output + i + j);
+    fetch(i + j);
     map(i + j, lanes);
   });
 }
@@ -87,6 +117,8 @@ inline bool is_dense(Strides strides, Extent extent) {
 /// The buffer for one array's patches.
 class Patch {
  public:
+  explicit Patch(int64_t bytes) : buffer_(bytes) {}
+
   /// An input's elements, dense and of this type. A patch that repeats, as a bias does, is gathered once.
   Input read(Input from, Strides strides, Extent extent, DType type) {
     if (from.type == type && is_dense(strides, extent)) return from;
@@ -132,8 +164,8 @@ class Patch {
     });
   }
 
-  /// With room for a vector that overhangs the patch.
-  alignas(kLineBytes) std::byte bytes_[kPatchBytes + kLineBytes];
+  Buffer<std::byte> buffer_;
+  std::byte* bytes_ = buffer_.data();
   const void* held_ = nullptr;
   Extent held_extent_{};
 };
@@ -160,15 +192,19 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
   Strides strides[MapArrays::kArrays];
   int64_t bytes = 0;
   bool direct = whole.columns * width >= kLongRowBytes;
+  // If the only buffers are for a row that repeats, they are filled once, and larger patches cost nothing.
+  bool repeats = whole.rows * whole.columns * width >= 16 * kSpanBytes;
   bool transposed = false;
   for (int array = 0; array < MapArrays::kArrays; ++array) {
     if (!problem.has(array)) continue;
     const auto [row, column] = strides[array] = {patches.stride[array][row_axis], patches.inner_stride(array)};
     bytes += std::max<int64_t>(width, sizeof(float));
     direct = direct && column == 1 && problem[array].type == kernel.type(array);
+    repeats = repeats && column == 1 && problem[array].type == kernel.type(array) &&
+              (row == 0 || row == whole.columns);
     transposed = transposed || (row != 0 && std::abs(row) < std::abs(column));
   }
-  const int64_t room = (direct ? kSpanBytes : kPatchBytes) / width;
+  const int64_t room = (direct || repeats ? kSpanBytes : kPatchBytes) / width;
   const int64_t columns =
       std::min(whole.columns, transposed ? std::max(kLineBytes, room / whole.rows & -kLineBytes) : room);
   const Extent patch{direct ? 1 : std::min(whole.rows, room / columns), columns};
@@ -176,7 +212,8 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
   cut_into_blocks(patches, column_axis, patch.columns);
 
   parallel_for(patches.count(), patch.rows * patch.columns * bytes, [&](int64_t begin, int64_t end) {
-    Patch buffers[MapArrays::kArrays];
+    std::optional<Patch> buffers[MapArrays::kArrays];
+    for (std::optional<Patch>& buffer : buffers) buffer.emplace(direct ? 0 : room * width);
     Input in[MapArrays::kMaxInputs];
     Output out[MapArrays::kMaxOutputs];
     for (Cursor<MapArrays::kArrays> cursor(patches, begin); begin < end; ++begin, cursor.step()) {
@@ -184,12 +221,12 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
                           std::min(patch.columns, whole.columns - cursor.index(column_axis) * patch.columns)};
       const auto& at = cursor.offsets();
       for (int k = MapArrays::kIn; k < MapArrays::kArrays && problem.has(k); ++k)
-        in[k - MapArrays::kIn] = buffers[k].read(advance(problem[k], at[k]), strides[k], extent, kernel.in);
+        in[k - MapArrays::kIn] = buffers[k]->read(advance(problem[k], at[k]), strides[k], extent, kernel.in);
       for (int k = 0; k < MapArrays::kIn && problem.has(k); ++k)
-        out[k] = buffers[k].target(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
+        out[k] = buffers[k]->target(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
       kernel.function(problem.options, out, in, extent.rows * extent.columns, prefetches);
       for (int k = 0; k < MapArrays::kIn && problem.has(k); ++k)
-        buffers[k].write(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
+        buffers[k]->write(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
     }
   });
 }

@@ -46,6 +46,43 @@ void concat_runs(const ConcatProblem& problem) {
   });
 }
 
+/// Dense rows are written in order, in whole moves that overrun each piece, so every array is one plain stream.
+/// Returns false for others.
+bool concat_overrunning(const ConcatProblem& problem) {
+  constexpr int64_t kMove = 32;
+  const int64_t width = problem.width;
+  const int64_t row_bytes = problem.columns * width;
+  // Outside these, a piece at a time is as quick on an AMD EPYC (Zen 5), or quicker.
+  if (row_bytes < 24 * std::ssize(problem.pieces) || row_bytes > (8 << 10)) return false;
+  if (problem.out_row_stride != problem.columns) return false;
+  int64_t narrowest = problem.columns;
+  for (const ConcatProblem::Piece& piece : problem.pieces) {
+    if (piece.row_stride != piece.columns) return false;
+    if (piece.columns > 0) narrowest = std::min(narrowest, piece.columns);
+  }
+  // The last rows would overrun a piece, or another thread's share.
+  const int64_t careful_rows = divide_up(kMove, narrowest * width);
+  parallel_for(problem.rows, 2 * row_bytes, [&](int64_t begin, int64_t end) {
+    const int64_t careful = std::max(begin, end - careful_rows);
+    std::byte* to = static_cast<std::byte*>(problem.out) + begin * row_bytes;
+    const std::span pieces = problem.pieces;
+    for (int64_t row = begin; row < careful; ++row) {
+      for (const ConcatProblem::Piece& piece : pieces) {
+        const int64_t bytes = piece.columns * width;
+        const std::byte* from = static_cast<const std::byte*>(piece.data) + row * bytes;
+        for (int64_t at = 0; at < bytes; at += kMove) {
+          prefetch(from + at);
+          prefetch(to + at);
+          move_bytes<kMove>(to + at, from + at);
+        }
+        to += bytes;
+      }
+    }
+    concat_block(problem, careful, end - careful, 0, problem.columns);
+  });
+  return true;
+}
+
 /// The shuffle that interleaves so many rows of each piece, which lie one piece after the other.
 std::optional<Reordering> interleaving(const ConcatProblem& problem, int64_t rows) {
   std::vector<std::uint16_t> sources;
@@ -94,7 +131,7 @@ bool concat_shuffling(const ConcatProblem& problem) {
 }  // namespace
 
 void run(const ConcatProblem& problem) {
-  if (!concat_shuffling(problem)) concat_runs(problem);
+  if (!concat_shuffling(problem) && !concat_overrunning(problem)) concat_runs(problem);
 }
 
 }  // namespace eaves::cpu::EAVES_TARGET
