@@ -97,6 +97,46 @@ TEST_F(CpuPlans, GemvReadsBandsAtEveryAlignment) {
   }
 }
 
+TEST_F(CpuPlans, LinearSumsTheColumnsOfATransposedWeight) {
+  constexpr int64_t kRows = 7;
+  constexpr int64_t kOutputs = 1101;
+  constexpr int64_t kColumns = 263;
+  for (const DType type : {bf16, f32, f64}) {
+    Case c;
+    const Array x = c.input("x", type, {kRows, kColumns});
+    const Array weight = c.input("weight transposed", type, {kColumns, kOutputs}).permuted({1, 0});
+    const Array out = c.output("out", compute_type(type), {kRows, kOutputs});
+    const Array alone = c.output("alone", out.type(), {kOutputs});
+    const Values rows = x.values();
+    const Values matrix = weight.values();
+    Expected expected(out.size());
+    for (int64_t i = 0; i < out.size(); ++i) {
+      const Sum sum =
+          Sum::of_products(&rows[i / kOutputs * kColumns], &matrix[i % kOutputs * kColumns], kColumns);
+      expected.values[i] = sum.value();
+      expected.slack[i] = kSumEpsilons * epsilon(out.type()) * sum.magnitude();
+    }
+    c.run([&](const Context& context) { linear(x.in(), weight.in(), out.out(), {}, context); });
+    c.expect_within(out, expected);
+    c.run([&](const Context& context) { linear(x.select(0, 5).in(), weight.in(), alone.out(), {}, context); });
+    c.expect_bits(alone, out.select(0, 5).bits());
+  }
+}
+
+/// In a batch a thread keeps a row's exponentials. Alone, the threads share the row and make them twice.
+TEST_F(CpuPlans, ALongSoftmaxHasTheSameBitsKeptOrMadeAgain) {
+  constexpr int64_t kColumns = 40'003;
+  Case c;
+  const Array x = c.input("x", f32, {12, kColumns});
+  c.fill_normal(x, 20);
+  const Array out = c.output("out", f32, x.shape());
+  const Array alone = c.output("alone", f32, {kColumns});
+  c.run([&](const Context& context) { softmax(x.in(), out.out(), {}, context); });
+  c.expect_within(out, softmax_reference(Form::softmax, x.values(), 12, f32, 0));
+  c.run([&](const Context& context) { softmax(x.select(0, 5).in(), alone.out(), {}, context); });
+  c.expect_bits(alone, out.select(0, 5).bits());
+}
+
 TEST_F(CpuPlans, MatmulSoftmaxTakesLongRowsAndDeepProducts) {
   for (const DType type : {bf16, f32, f64}) {
     for (const Shape& sizes : {Shape{1, 3001, 67}, {200, 1301, 9}, {15, 333, 601}}) {

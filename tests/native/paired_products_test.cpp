@@ -1,8 +1,8 @@
-// matmul_softmax on the shapes that take the product of bf16 pairs, where the CPU has it.
+// matmul_softmax and linear on the shapes that take the product of bf16 pairs, where the CPU has it.
 
 #include <cmath>
 
-#include "support/case.h"
+#include "support/weights.h"
 
 namespace eaves::test {
 namespace {
@@ -38,6 +38,64 @@ TEST(PairedProducts, TakeAnyDepth) {
     ends.front() = 0.5;
     ends.back() = 1;
     expect_scores(Values(terms, 1), ends, 1, 1.5);
+  }
+}
+
+/// The last row of x and of the weight hold these, and the others 1 and then zeros.
+void expect_linear(double term, double factor) {
+  constexpr int64_t kRows = 7;
+  constexpr int64_t kOutputs = 45;
+  const auto matrix = [](int64_t rows, double last) {
+    Values values(rows * 64);
+    for (int64_t row = 0; row < rows; ++row) values[row * 64] = row + 1 < rows ? 1 : last;
+    return values;
+  };
+  Case c;
+  const Array x = c.given("x", bf16, {kRows, 64}, matrix(kRows, term));
+  const Array weight = c.given("weight", bf16, {kOutputs, 64}, matrix(kOutputs, factor));
+  const Array out = c.output("out", f32, {kRows, kOutputs});
+  c.run([&](const Context&) { linear(x.in(), weight.in(), out.out()); });
+  Values expected;
+  for (int64_t i = 0; i < kRows * kOutputs; ++i)
+    expected.push_back((i / kOutputs + 1 < kRows ? 1 : term) * (i % kOutputs + 1 < kOutputs ? 1 : factor));
+  c.expect(out, expected);
+}
+
+TEST(PairedProducts, KeepTheRangeOfLinear) {
+  if (!on_cpu()) GTEST_SKIP() << "needs the CPU";
+  expect_linear(0x1p-133, 0x1p127);
+  expect_linear(0x1p100, 0x1p-133);
+  expect_linear(0x1p127, 0x1p-133);
+  expect_linear(0x1p-89, 0x1p-60);
+  expect_linear(kInf, 0x1p-133);
+  expect_linear(0, 0);
+}
+
+/// Times a multiple of the identity, every byte must come back as its codes.
+TEST(PairedProducts, ReadEveryCode) {
+  if (!on_cpu()) GTEST_SKIP() << "needs the CPU";
+  constexpr int64_t kSize = 256;
+  for (const SmallFormat& format : {SmallFormat{Code::e4m3, {1, 128}},
+                                    {Code::e2m1, {1, 16}},
+                                    {Code::uint4, {1, 64}},
+                                    {Code::uint4, {1, 128}, f32, true}}) {
+    for (const double size : {0x1p-133, 1.0, 0x1p110}) {
+      Case c;
+      const AnyWeight weight(c, format, {3, kSize});
+      Bytes bytes(weight.stored().size());
+      for (std::size_t i = 0; i < bytes.size(); ++i)
+        bytes[i] = std::byte(format.code == Code::e4m3 && i % 128 == 127 ? 0 : i);
+      weight.stored().assign_bits(bytes);
+      weight.scales().fill(size < 1 ? 0x1p30 : 0x1p-4);
+      Values identity(kSize * kSize);
+      for (int64_t i = 0; i < kSize; ++i) identity[i * (kSize + 1)] = size;
+      const Array x = c.given("x", bf16, {kSize, kSize}, identity);
+      const Array out = c.output("out", f32, {kSize, 3});
+      c.run([&](const Context&) { linear(x.in(), weight.quantized(), out.out()); });
+      Values expected = weight.values();
+      for (double& value : expected) value *= size;
+      c.expect(out.permuted({1, 0}), expected, 2 * epsilon(f32));
+    }
   }
 }
 

@@ -20,10 +20,27 @@ struct StepScales {
   const std::int32_t* blocks;
   /// For blocks narrower than a step: how many blocks each lane lies past the first.
   const std::int32_t* lane_blocks;
+
+  /// Each lane's scale or zero.
+  template <bool Narrow>
+  [[nodiscard]] HWY_INLINE Vec<float> of_lanes(const float* per_block) const {
+    if constexpr (!Narrow) return splat(per_block[*blocks]);
+    const auto offsets = hn::IndicesFromVec(Tag<float>(), hn::LoadU(Tag<std::int32_t>(), lane_blocks));
+    return hn::TableLookupLanes(load<float>(per_block + *blocks), offsets);
+  }
+};
+
+/// What the decoders here have in common. Those of pair_decoders.h differ.
+template <class Compute>
+struct SingleDecoder {
+  using C = Compute;
+  static constexpr bool kPairs = false;
+  /// What the results must be multiplied by.
+  static constexpr C kUnit = 1;
 };
 
 template <class T>
-struct Floats {
+struct Floats : SingleDecoder<Compute<T>> {
   using C = Compute<T>;
   static constexpr int kVectors = kLanes<std::uint8_t> < kLineBytes || sizeof(T) == 2 ? 2 : 1;
   static constexpr int64_t kStepBytes = kVectors * kLanes<C> * kBytes<T>;
@@ -32,23 +49,19 @@ struct Floats {
   static constexpr bool kInterleaved = std::is_same_v<T, bf16>;
 
   template <class Emit>
-  static HWY_INLINE void decode(const std::byte* at, Whole lanes, StepScales /*scales*/, const Emit& emit) {
-    if constexpr (kInterleaved) {
-      const Tag<std::uint32_t> d;
-      const auto words = detail::load_lanes(d, at, lanes);
-      emit(0, hn::BitCast(Tag<C>(), hn::ShiftLeft<16>(words)));
-      emit(1, hn::BitCast(Tag<C>(), hn::And(words, hn::Set(d, 0xFFFF0000))));
-    } else {
-      HWY_UNROLL(2)
-      for (int v = 0; v < kVectors; ++v) emit(v, load<C>(reinterpret_cast<const T*>(at) + v * kLanes<C>));
-    }
+  static HWY_INLINE void decode(const std::byte* at, StepScales /*scales*/, const Emit& emit) {
+    const auto* values = reinterpret_cast<const T*>(at);
+    if constexpr (kVectors == 1) return emit(0, load<C>(values));
+    const auto [first, second] = load_unordered<C>(values);
+    emit(0, first);
+    emit(1, second);
   }
 };
 
-/// e4m3 or int8. Blocks are whole steps or, if `Narrow`, whole vectors. The e4m3 comes out 256 times too small.
+/// e4m3 or int8. Blocks are whole steps or, if `Narrow`, whole vectors.
 template <Code Kind, bool Narrow>
-struct ByteCodes {
-  using C = float;
+struct ByteCodes : SingleDecoder<float> {
+  static constexpr C kUnit = Kind == Code::e4m3 ? 256 : 1;
   static constexpr int kVectors = Narrow ? 2 : kLineBytes / kLanes<C>;
   static constexpr int64_t kStepBytes = kVectors * kLanes<C>;
   static constexpr int kGranules = Narrow ? kVectors : 1;
@@ -56,7 +69,7 @@ struct ByteCodes {
   static constexpr bool kScalesSums = !Narrow;
 
   template <class Emit>
-  static HWY_INLINE void decode(const std::byte* at, Whole lanes, StepScales step, const Emit& emit) {
+  static HWY_INLINE void decode(const std::byte* at, StepScales step, const Emit& emit) {
     const auto scaled = [&](int v, Vec<C> codes) {
       emit(v, Narrow ? hn::Mul(codes, splat(step.scales[step.blocks[v]])) : codes);
     };
@@ -68,7 +81,7 @@ struct ByteCodes {
       const hn::Half<decltype(pairs)> half;
       HWY_UNROLL(2)
       for (int v = 0; v < kVectors; v += 4, at += 4 * kLanes<C>) {
-        const auto bytes = detail::load_lanes(d, at, lanes);
+        const auto bytes = detail::load_lanes(d, at, Whole{});
         const auto sizes = hn::And(bytes, hn::Set(d, 0x7F));
         const auto marked = hn::Or(sizes, hn::VecFromMask(d, hn::Eq(sizes, hn::Set(d, 0x7F))));
         const auto signs = hn::BroadcastSignBit(bytes);
@@ -90,7 +103,7 @@ struct ByteCodes {
       } else {
         // As in detail::load_as, but for two vectors at once.
         const Tag<std::int16_t> d;
-        const auto bytes = detail::load_lanes(hn::Rebind<std::int8_t, decltype(d)>(), at, lanes);
+        const auto bytes = detail::load_lanes(hn::Rebind<std::int8_t, decltype(d)>(), at, Whole{});
         const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(d, bytes));
         const auto carried = hn::And(hn::Add(shifted, hn::Set(d, 0x80)), hn::Set(d, 0x4000));
         const auto halves = hn::BitCast(Tag<std::uint16_t>(), hn::Xor(shifted, carried));
@@ -105,8 +118,7 @@ struct ByteCodes {
 /// A lane takes the eight codes of one word. Blocks are whole steps or, if `Narrow`, whole lanes that divide
 /// a step.
 template <Code Kind, bool Narrow, bool Zeros>
-struct NibbleCodes {
-  using C = float;
+struct NibbleCodes : SingleDecoder<float> {
   static constexpr int kVectors = 8;
   static constexpr int64_t kStepBytes = kLanes<std::uint8_t>;
   static constexpr int kGranules = 1;
@@ -119,20 +131,15 @@ struct NibbleCodes {
   }
 
   template <class Emit>
-  static HWY_INLINE void decode(const std::byte* at, Whole lanes, StepScales step, const Emit& emit) {
-    const auto of_lanes = [&](const float* per_block) {
-      if constexpr (!Narrow) return splat(per_block[*step.blocks]);
-      const auto offsets = hn::IndicesFromVec(Tag<C>(), hn::LoadU(Tag<std::int32_t>(), step.lane_blocks));
-      return hn::TableLookupLanes(load<C>(per_block + *step.blocks), offsets);
-    };
-    const Vec<C> scale = kScalesSums ? splat(1.0F) : of_lanes(step.scales);
-    const Vec<C> zero = Zeros ? of_lanes(step.zeros) : scale;
+  static HWY_INLINE void decode(const std::byte* at, StepScales step, const Emit& emit) {
+    const Vec<C> scale = kScalesSums ? splat(1.0F) : step.of_lanes<Narrow>(step.scales);
+    const Vec<C> zero = Zeros ? step.of_lanes<Narrow>(step.zeros) : scale;
     const auto scaled = [&](Vec<C> codes) {
       const Vec<C> centred = Zeros ? hn::Sub(codes, zero) : codes;
       return kScalesSums ? centred : hn::Mul(centred, scale);
     };
     const Tag<std::uint32_t> words;
-    const auto bytes = detail::load_lanes(Tag<std::uint8_t>(), at, lanes);
+    const auto bytes = detail::load_lanes(Tag<std::uint8_t>(), at, Whole{});
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
     // One vector holds all sixteen values, and its lookup reads only four bits of an index.
     const Vec<C> table = Narrow ? load<C>(kValues.data()) : scaled(load<C>(kValues.data()));

@@ -1,4 +1,5 @@
-// In f64, where the quotient of two floats lands on a tie between codes only if it truly is one.
+// Divides in f64, where the quotient of two floats lands on a tie between codes only if it truly is one.
+// Rounding it to odd keeps that true in f32.
 
 #include <mutex>
 #include <vector>
@@ -15,6 +16,7 @@ namespace {
 constexpr int64_t kQuantizeCost = 16;
 
 /// The rows of one matrix that share their scales.
+template <class C>
 class Band {
  public:
   Band(const Weight& weight, const Plane& x, int64_t index)
@@ -44,74 +46,77 @@ class Band {
   }
 
  private:
-  /// Calls in_block(block, values, count) on each run of a row within one block, and after the runs of a
-  /// stretch finish(column, values, count).
+  /// Calls in_block(block, values, begin, end) on each run of a row within one block, and after the runs of a
+  /// stretch finish(column, count).
   template <class InBlock, class Finish>
   HWY_INLINE void along(int64_t row, const InBlock& in_block, const Finish& finish) const {
-    alignas(kLineBytes) double values[kMostRestoredColumns];
+    alignas(kLineBytes) C values[kMostRestoredColumns];
     for (int64_t column = 0; column < weight_.columns; column += kMostRestoredColumns) {
       const int64_t count = std::min(kMostRestoredColumns, weight_.columns - column);
       widen(x_, {row, column, {1, count}}, values, count);
       for (int64_t block = divide(column, weight_.block.columns), begin = 0; begin < count; ++block) {
         const int64_t end = std::min(count, (block + 1) * weight_.block.columns - column);
-        in_block(block, values + begin, end - begin);
+        in_block(block, values, begin, end);
         begin = end;
       }
-      finish(column, values, count);
+      finish(column, count);
     }
   }
 
   /// NaN counts as infinity, since either makes the scale NaN.
   void measure(int64_t row, double* peaks) const {
-    const auto in_block = [&](int64_t block, const double* values, int64_t count) {
-      Vec<double> peak = splat(peaks[block]);
-      for_each_vector<double>(count, [&](int64_t i, auto lanes) {
-        const Vec<double> value = load<double>(values + i, lanes);
-        peak = hn::Max(peak, hn::IfThenElse(hn::IsNaN(value), splat(kInfinity<double>), hn::Abs(value)));
+    const auto in_block = [&](int64_t block, const C* values, int64_t begin, int64_t end) {
+      // Magnitudes are ordered like their bits, with NaN last.
+      const hn::RebindToSigned<Tag<C>> d;
+      auto bits = hn::Zero(d);
+      for_each_vector<C>(end - begin, [&](int64_t i, auto lanes) {
+        bits = hn::Max(bits, hn::BitCast(d, hn::Abs(load<C>(values + begin + i, lanes))));
       });
-      peaks[block] = hn::ReduceMax(Tag<double>(), peak);
+      const C peak = std::bit_cast<C>(hn::ReduceMax(d, bits));
+      peaks[block] = std::max<double>(peaks[block], peak == peak ? peak : kInfinity<C>);
     };
-    along(row, in_block, [](int64_t, double*, int64_t) {});
+    along(row, in_block, [](int64_t, int64_t) {});
   }
 
   void encode(int64_t row, const double* steps) const {
-    const auto in_block = [&](int64_t block, double* values, int64_t count) {
-      for_each_vector<double>(count, [&](int64_t i, auto lanes) {
-        const Vec<double> quotient = hn::Div(load<double>(values + i, lanes), splat(steps[block]));
-        store(hn::IfThenZeroElse(hn::IsNaN(quotient), quotient), values + i, lanes);
+    alignas(kLineBytes) float quotients[kMostRestoredColumns];
+    const auto in_block = [&](int64_t block, const C* values, int64_t begin, int64_t end) {
+      const Vec<double> step = splat(steps[block]);
+      for_each_vector<double>(end - begin, [&](int64_t i, auto lanes) {
+        const Vec<double> quotient = hn::Div(load<double>(values + begin + i, lanes), step);
+        store(detail::round_to_odd(hn::IfThenZeroElse(hn::IsNaN(quotient), quotient)), quotients + begin + i,
+              lanes);
       });
     };
-    along(row, in_block,
-          [&](int64_t column, double* values, int64_t count) { write(row, column, values, count); });
+    along(row, in_block, [&](int64_t column, int64_t count) { write(row, column, quotients, count); });
   }
 
   /// The bits of the nearest code, other than e4m3.
-  [[nodiscard]] HWY_INLINE Vec<double> nearest(Vec<double> quotient) const {
-    const Vec<double> top = splat<double>(top_of(weight_.code));
-    const Vec<double> within = hn::Clamp(quotient, hn::Neg(top), top);
+  [[nodiscard]] HWY_INLINE Vec<float> nearest(Vec<float> quotient) const {
+    const Vec<float> top = splat<float>(top_of(weight_.code));
+    const Vec<float> within = hn::Clamp(quotient, hn::Neg(top), top);
     if (weight_.code == Code::int8) return hn::Round(within);
-    if (weight_.code == Code::uint4) return hn::Add(hn::Round(within), splat<double>(kMiddleNibble));
+    if (weight_.code == Code::uint4) return hn::Add(hn::Round(within), splat<float>(kMiddleNibble));
     // e2m1 has steps of a half, then one, then two.
-    const Vec<double> size = hn::Abs(within);
-    const Vec<double> index =
-        hn::Min(hn::Min(hn::Round(hn::Add(size, size)), hn::Add(hn::Round(size), splat(2.0))),
-                hn::Add(hn::Round(hn::Mul(size, splat(0.5))), splat(4.0)));
-    return hn::Add(index, hn::IfThenElseZero(hn::IsNegative(quotient), splat(8.0)));
+    const Vec<float> size = hn::Abs(within);
+    const Vec<float> index =
+        hn::Min(hn::Min(hn::Round(hn::Add(size, size)), hn::Add(hn::Round(size), splat(2.0F))),
+                hn::Add(hn::Round(hn::Mul(size, splat(0.5F))), splat(4.0F)));
+    return hn::Add(index, hn::IfThenElseZero(hn::IsNegative(quotient), splat(8.0F)));
   }
 
-  void write(int64_t row, int64_t column, const double* quotients, int64_t count) const {
+  void write(int64_t row, int64_t column, const float* quotients, int64_t count) const {
     const Plane& codes = weight_.values;
     if (weight_.code == Code::e4m3) {
       narrow(quotients, codes.target(row, column), codes.column_stride, count);
       return;
     }
     alignas(kLineBytes) std::int8_t bytes[kMostRestoredColumns] = {};
-    const hn::Rebind<std::int32_t, Tag<double>> words;
-    const hn::Rebind<std::int8_t, Tag<double>> narrowed;
-    for (int64_t i = 0; i < count; i += kLanes<double>) {
-      const auto code = hn::DemoteInRangeTo(words, nearest(load<double>(quotients + i)));
+    const hn::Rebind<std::int8_t, Tag<float>> narrowed;
+    for_each_vector<float>(count, [&](int64_t i, auto lanes) {
+      const auto code = hn::ConvertInRangeTo(Tag<std::int32_t>(), nearest(load<float>(quotients + i, lanes)));
       hn::StoreU(hn::DemoteTo(narrowed, code), narrowed, bytes + i);
-    }
+    });
     const int per_byte = codes_per_byte(weight_.code);
     for (int64_t i = 0; per_byte == 2 && i < count; i += kLanes<std::int8_t>) {
       const auto pairs = detail::load_lanes(Tag<std::uint16_t>(), bytes + i, Whole{});
@@ -139,7 +144,9 @@ void run(const QuantizeProblem& problem) {
       const int64_t matrix = divide(band, bands);
       const auto offsets = Cursor(problem.matrices, matrix).offsets();
       const Plane x = problem.dense.moved(offsets[CodingProblem::kDense]);
-      Band(first.moved(offsets), x, band - matrix * bands).quantize();
+      with_compute_type(x.type, [&]<class C>(std::type_identity<C>) {
+        Band<C>(first.moved(offsets), x, band - matrix * bands).quantize();
+      });
     }
   };
   // Too few bands share out their rows instead.

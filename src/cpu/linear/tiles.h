@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "cpu/engine/short_products.h"
-#include "cpu/linear/decoders.h"
+#include "cpu/linear/pair_decoders.h"
 #include "problem/linear.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,7 +27,7 @@ struct WeightTile {
   const float* zeros[kGroup];
   const std::int32_t* blocks;
   const std::int32_t* lane_blocks;
-  /// A span divides kChunk. If its sum is to be scaled, it lies in one block, which `span_blocks` gives.
+  /// A span divides a chunk. If its sum is to be scaled, it lies in one block, which `span_blocks` gives.
   int span_log2;
   const std::int32_t* span_blocks;
 };
@@ -40,7 +40,8 @@ struct Streams {
 };
 
 template <class Decoder>
-inline constexpr int64_t kStepColumns = Decoder::kVectors * kLanes<typename Decoder::C>;
+inline constexpr int64_t kStepColumns =
+    Decoder::kVectors * kLanes<typename Decoder::C> * (Decoder::kPairs ? 2 : 1);
 
 template <class Decoder>
 HWY_INLINE StepScales scales_of(const WeightTile& tile, int row, std::size_t step) {
@@ -63,7 +64,7 @@ HWY_NOINLINE HWY_FLATTEN void expand_tile(const WeightTile& given, int64_t begin
         std::memcpy(padded, at, (end - column) * Decoder::kStepBytes / kStep);
         at = padded;
       }
-      Decoder::decode(at, Whole{}, scales_of<Decoder>(tile, row, step),
+      Decoder::decode(at, scales_of<Decoder>(tile, row, step),
                       [&](int v, Vec<C> weights) { store(weights, next + v * kLanes<C>); });
     }
   }
@@ -75,6 +76,25 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& vector) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
   asm("" : "+v"(vector.raw));
 #endif
+}
+
+/// Adds a step of pairs to sums[Set][kGroup]. The rows take turns at each vector, as the product is slow to
+/// finish.
+template <class Decoder, int Set, class PlaceOf>
+HWY_INLINE void add_pairs(const WeightTile& tile, std::size_t step, const PlaceOf& place_of,
+                          const float* const* x, Vec<float>* sums) {
+  HWY_UNROLL(4)
+  for (int v = 0; v < Decoder::kVectors; ++v) {
+    Vec<float> weights[kGroup];
+    HWY_UNROLL(4)
+    for (int row = 0; row < kGroup; ++row)
+      weights[row] = Decoder::vector(place_of(row), scales_of<Decoder>(tile, row, step), v);
+    HWY_UNROLL(16)
+    for (int i = 0; i < Set * kGroup; ++i) {
+      const Vec<float> factors = load<float>(x[i / kGroup] + (step * Decoder::kVectors + v) * kLanes<float>);
+      sums[i] = add_product<true>(weights[i % kGroup], factors, sums[i]);
+    }
+  }
 }
 
 /// Adds columns [begin, end) to totals[Set][kGroup], which are vectors. x is in the decoder's order, and padded
@@ -94,37 +114,52 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const WeightTile& given, int64_t beg
     std::memset(last[row], 0, Decoder::kStepBytes);
     std::memcpy(last[row], tile.values[row] + whole_steps * Decoder::kStepBytes, last_bytes);
   }
+  constexpr bool kScalesSteps = Decoder::kPairs && Decoder::kGranules > 0;
   for (const int64_t span = int64_t{1} << tile.span_log2; begin < end; begin += span) {
     Vec<C> sums[Set * kGroup];
-    HWY_UNROLL(16)
-    for (Vec<C>& sum : sums) sum = splat<C>(0);
+    const auto clear = [&] {
+      HWY_UNROLL(16)
+      for (Vec<C>& sum : sums) sum = splat<C>(0);
+    };
+    const auto add_to_totals = [&](const auto& scale_of) {
+      const Vec<C> scales[kGroup] = {scale_of(0), scale_of(1), scale_of(2), scale_of(3)};
+      HWY_UNROLL(16)
+      for (int i = 0; i < Set * kGroup; ++i)
+        store(hn::MulAdd(sums[i], scales[i % kGroup], load<C>(totals + i * kLanes<C>)), totals + i * kLanes<C>);
+    };
+    clear();
     const auto add_step = [&](std::size_t step, const auto& place_of) {
       HWY_UNROLL(4)
       for (int row = 0; row < kGroup; ++row) {
-        prefetch(ahead.start, row * ahead.stride);
-        const auto add_vector = [&](int v, Vec<C> weights) {
-          if constexpr (Set > 1 && std::is_same_v<Decoder, Floats<C>>) keep_in_register(weights);
-          HWY_UNROLL(4)
-          for (int n = 0; n < Set; ++n) {
-            Vec<C>& sum = sums[n * kGroup + row];
-            sum = hn::MulAdd(weights, load<C>(x[n] + (step * Decoder::kVectors + v) * kLanes<C>), sum);
-          }
-        };
-        Decoder::decode(place_of(row), Whole{}, scales_of<Decoder>(tile, row, step), add_vector);
+        HWY_UNROLL(2)
+        for (int64_t line = 0; line < Decoder::kStepBytes; line += kLineBytes)
+          prefetch(ahead.start, row * ahead.stride + line);
+        if constexpr (!Decoder::kPairs) {
+          Decoder::decode(place_of(row), scales_of<Decoder>(tile, row, step), [&](int v, Vec<C> weights) {
+            if constexpr (Set > 1 && std::is_same_v<Decoder, Floats<C>>) keep_in_register(weights);
+            HWY_UNROLL(4)
+            for (int n = 0; n < Set; ++n) {
+              Vec<C>& sum = sums[n * kGroup + row];
+              sum = hn::MulAdd(weights, load<C>(x[n] + (step * Decoder::kVectors + v) * kLanes<C>), sum);
+            }
+          });
+        }
       }
       ahead.start += ahead.pace;
+      if constexpr (kScalesSteps) clear();
+      if constexpr (Decoder::kPairs) add_pairs<Decoder, Set>(tile, step, place_of, x, sums);
+      if constexpr (kScalesSteps)
+        add_to_totals([&](int row) { return Decoder::scale(scales_of<Decoder>(tile, row, step)); });
     };
     std::size_t step = static_cast<std::size_t>(begin) / kStep;
     const std::size_t span_end = static_cast<std::size_t>(begin + span) / kStep;
     for (; step < std::min(span_end, whole_steps); ++step)
       add_step(step, [&](int row) { return tile.values[row] + step * Decoder::kStepBytes; });
     if (HWY_UNLIKELY(step < span_end && last_bytes > 0)) add_step(step, [&](int row) { return last[row]; });
-    const bool scaled = tile.span_blocks != nullptr;
-    const int block = scaled ? tile.span_blocks[(begin + x_offset) >> tile.span_log2] : 0;
-    HWY_UNROLL(16)
-    for (int i = 0; i < Set * kGroup; ++i) {
-      const Vec<C> scale = splat<C>(scaled ? tile.scales[i % kGroup][block] : 1);
-      store(hn::MulAdd(sums[i], scale, load<C>(totals + i * kLanes<C>)), totals + i * kLanes<C>);
+    if constexpr (!kScalesSteps) {
+      const bool scaled = tile.span_blocks != nullptr;
+      const int block = scaled ? tile.span_blocks[(begin + x_offset) >> tile.span_log2] : 0;
+      add_to_totals([&](int row) { return splat<C>(scaled ? tile.scales[row][block] : 1); });
     }
   }
 }
@@ -137,22 +172,27 @@ struct TileKernels {
   std::array<Multiply, 3> multiply{};
   decltype(&expand_tile<Floats<C>>) expand = nullptr;
   int vectors;
+  /// Columns.
+  int64_t step;
+  int64_t chunk;
   int granules;
+  bool pairs;
   bool interleaved;
   bool scales_sums;
-  /// What the results must be multiplied by.
-  C unit = 1;
-
-  [[nodiscard]] int64_t step() const { return vectors * kLanes<C>; }
+  C unit;
 
   template <class Decoder>
   static TileKernels of() {
     TileKernels kernels{.vectors = Decoder::kVectors,
+                        .step = kStepColumns<Decoder>,
+                        .chunk = kChunk<C> * (Decoder::kPairs ? 2 : 1),
                         .granules = Decoder::kGranules,
+                        .pairs = Decoder::kPairs,
                         .interleaved = Decoder::kInterleaved,
-                        .scales_sums = Decoder::kScalesSums};
+                        .scales_sums = Decoder::kScalesSums,
+                        .unit = Decoder::kUnit};
     kernels.multiply[0] = multiply_tile<Decoder, 1>;
-    if constexpr (Decoder::kGranules > 0) {
+    if constexpr (Decoder::kGranules > 0 && !Decoder::kPairs) {
       kernels.expand = expand_tile<Decoder>;
     } else {
       kernels.multiply[1] = multiply_tile<Decoder, 2>;
@@ -164,10 +204,8 @@ struct TileKernels {
 
 template <Code Kind>
 TileKernels<float> byte_kernels(bool narrow) {
-  auto kernels = narrow ? TileKernels<float>::of<ByteCodes<Kind, true>>()
-                        : TileKernels<float>::of<ByteCodes<Kind, false>>();
-  if (Kind == Code::e4m3) kernels.unit = 256;
-  return kernels;
+  return narrow ? TileKernels<float>::of<ByteCodes<Kind, true>>()
+                : TileKernels<float>::of<ByteCodes<Kind, false>>();
 }
 
 template <Code Kind, bool Zeros = false>
@@ -175,6 +213,21 @@ TileKernels<float> nibble_kernels(bool narrow) {
   return narrow ? TileKernels<float>::of<NibbleCodes<Kind, true, Zeros>>()
                 : TileKernels<float>::of<NibbleCodes<Kind, false, Zeros>>();
 }
+
+#ifdef EAVES_FOR_AVX512
+/// For a weight that has kernels_for.
+inline std::optional<TileKernels<float>> pair_kernels(const Weight& weight) {
+  using Kernels = TileKernels<float>;
+  if (!weight.quantized) return Kernels::of<Bf16Pairs>();
+  const bool narrow =
+      weight.block.columns != weight.columns && weight.block.columns % kStepColumns<E4m3Pairs> != 0;
+  if (weight.code == Code::e2m1) return Kernels::of<NibblePairs<Code::e2m1>>();
+  if (weight.code == Code::uint4 && weight.zeros.data == nullptr)
+    return Kernels::of<NibblePairs<Code::uint4>>();
+  if (narrow || weight.code == Code::int8) return std::nullopt;
+  return weight.code == Code::e4m3 ? Kernels::of<E4m3Pairs>() : Kernels::of<NibblePairs<Code::uint4, true>>();
+}
+#endif
 
 /// Nothing for a weight that has to go through `restore`.
 template <class C>

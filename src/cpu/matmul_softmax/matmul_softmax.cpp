@@ -3,7 +3,7 @@
 
 #include "cpu/engine/pairwise.h"
 #include "cpu/engine/products.h"
-#include "cpu/matmul_softmax/pairs.h"
+#include "cpu/matmul_softmax/suits_pairs.h"
 #include "cpu/parallel.h"
 #include "problem/softmax.h"
 
