@@ -18,7 +18,7 @@ namespace eaves::cpu::EAVES_TARGET {
 template <class C>
 inline constexpr int64_t kChunk = 2048 / kBytes<C>;
 /// The most rows of x that share a load of the weight.
-inline constexpr int kWidestSet = HWY_REGISTERS / 8;
+inline constexpr int kWidestSet = HWY_TARGET == HWY_AVX2 ? 3 : HWY_REGISTERS / 8;
 
 struct WeightTile {
   /// Each row from its column 0. Rows that do not exist repeat the last.
@@ -168,8 +168,8 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const WeightTile& given, int64_t beg
 template <class C>
 struct TileKernels {
   using Multiply = decltype(&multiply_tile<Floats<C>, 1>);
-  /// By the log2 of the rows of x. A weight that has `expand` has only the first.
-  std::array<Multiply, 3> multiply{};
+  /// For one row of x, two, and so on. A weight that has `expand` has only the first.
+  std::array<Multiply, kWidestSet> multiply{};
   decltype(&expand_tile<Floats<C>>) expand = nullptr;
   int vectors;
   /// Columns.
@@ -196,7 +196,8 @@ struct TileKernels {
       kernels.expand = expand_tile<Decoder>;
     } else {
       kernels.multiply[1] = multiply_tile<Decoder, 2>;
-      kernels.multiply[2] = multiply_tile<Decoder, kWidestSet>;
+      if constexpr (kWidestSet > 2) kernels.multiply[2] = multiply_tile<Decoder, 3>;
+      if constexpr (kWidestSet > 3) kernels.multiply[3] = multiply_tile<Decoder, 4>;
     }
     return kernels;
   }

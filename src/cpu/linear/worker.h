@@ -216,6 +216,8 @@ class Worker {
     const bool expands = !method_.direct || method_.kernels.expand != nullptr;
     const TileKernels<C>& kernels = expands ? method_.dense : method_.kernels;
     const int64_t turns = divide_up(count, kWidestSet);
+    // Even sets, since one row alone waits on its own sums.
+    const int64_t least_set = divide(count, turns);
     const int64_t share = divide(bytes_of(kernels.chunk), turns);
     const int64_t pace = divide(bytes_of(kernels.step), turns);
     WeightTile expanded[kPanelTiles] = {tiles[0], tiles[1]};
@@ -225,19 +227,19 @@ class Worker {
       const int64_t end = std::min(weight_->columns, begin + kernels.chunk);
       if (expands) expand(tiles, first_row_ + offset_of(index, 0), begin, end);
       int64_t ahead = end < weight_->columns ? bytes_of(end) : distance(index, kPanelTiles);
-      for (int64_t n = 0; n < count; ahead += share) {
-        const int order = std::bit_width(static_cast<unsigned>(std::min<int64_t>(count - n, kWidestSet))) - 1;
+      for (int64_t n = 0, turn = 0; turn < turns; ++turn, ahead += share) {
+        const int64_t set = least_set + (turn < count - least_set * turns ? 1 : 0);
         for (int t = 0; t < kPanelTiles; ++t) {
           const Streams streams{tiles[t].values[0] + ahead, offset_of(0, 1) * row_pitch(), pace};
           C* totals = totals_.data() + (t * count + n) * kGroup * kLanes<C>;
           if (expands) {
             const int64_t padded = method_.direct ? round_up(end - begin, method_.kernels.step) : end - begin;
-            kernels.multiply[order](expanded[t], 0, padded, x + n, begin, streams, totals);
+            kernels.multiply[set - 1](expanded[t], 0, padded, x + n, begin, streams, totals);
           } else {
-            kernels.multiply[order](tiles[t], begin, end, x + n, 0, streams, totals);
+            kernels.multiply[set - 1](tiles[t], begin, end, x + n, 0, streams, totals);
           }
         }
-        n += 1 << order;
+        n += set;
       }
     }
   }
