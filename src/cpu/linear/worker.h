@@ -211,14 +211,13 @@ class Worker {
     }
   }
 
-  /// The sets of x take turns at a chunk of the panel, and each prefetches its share of a later one.
+  /// The sets of x take turns at a chunk of the panel, and each prefetches its share of the next panel's.
   void share_panel(const WeightTile (&tiles)[kPanelTiles], int64_t index, const C* const* x, int64_t count) {
     const bool expands = !method_.direct || method_.kernels.expand != nullptr;
     const TileKernels<C>& kernels = expands ? method_.dense : method_.kernels;
     const int64_t turns = divide_up(count, kWidestSet);
     // Even sets, since one row alone waits on its own sums.
     const int64_t least_set = divide(count, turns);
-    const int64_t share = divide(bytes_of(kernels.chunk), turns);
     const int64_t pace = divide(bytes_of(kernels.step), turns);
     WeightTile expanded[kPanelTiles] = {tiles[0], tiles[1]};
     for (int k = 0; k < kPanelRows; ++k)
@@ -226,7 +225,8 @@ class Worker {
     for (int64_t begin = 0; begin < weight_->columns; begin += kernels.chunk) {
       const int64_t end = std::min(weight_->columns, begin + kernels.chunk);
       if (expands) expand(tiles, first_row_ + offset_of(index, 0), begin, end);
-      int64_t ahead = end < weight_->columns ? bytes_of(end) : distance(index, kPanelTiles);
+      const int64_t share = divide(bytes_of(end - begin), turns);
+      int64_t ahead = distance(index, kPanelTiles) + bytes_of(begin);
       for (int64_t n = 0, turn = 0; turn < turns; ++turn, ahead += share) {
         const int64_t set = least_set + (turn < count - least_set * turns ? 1 : 0);
         for (int t = 0; t < kPanelTiles; ++t) {
