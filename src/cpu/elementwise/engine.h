@@ -5,8 +5,6 @@
 //
 // An Op<C> is made from the MapOptions, and its call maps a vector of each input to a vector of each output.
 
-#include <optional>
-
 #include "cpu/engine/grid.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/transpose.h"
@@ -117,8 +115,6 @@ inline bool is_dense(Strides strides, Extent extent) {
 /// The buffer for one array's patches.
 class Patch {
  public:
-  explicit Patch(int64_t bytes) : buffer_(bytes) {}
-
   /// An input's elements, dense and of this type. A patch that repeats, as a bias does, is gathered once.
   Input read(Input from, Strides strides, Extent extent, DType type) {
     if (from.type == type && is_dense(strides, extent)) return from;
@@ -164,8 +160,8 @@ class Patch {
     });
   }
 
-  Buffer<std::byte> buffer_;
-  std::byte* bytes_ = buffer_.data();
+  /// With room for a vector that overhangs the patch.
+  alignas(kLineBytes) std::byte bytes_[kPatchBytes + kLineBytes];
   const void* held_ = nullptr;
   Extent held_extent_{};
 };
@@ -192,19 +188,15 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
   Strides strides[MapArrays::kArrays];
   int64_t bytes = 0;
   bool direct = whole.columns * width >= kLongRowBytes;
-  // If the only buffers are for a row that repeats, they are filled once, and larger patches cost nothing.
-  bool repeats = whole.rows * whole.columns * width >= 16 * kSpanBytes;
   bool transposed = false;
   for (int array = 0; array < MapArrays::kArrays; ++array) {
     if (!problem.has(array)) continue;
     const auto [row, column] = strides[array] = {patches.stride[array][row_axis], patches.inner_stride(array)};
     bytes += std::max<int64_t>(width, sizeof(float));
     direct = direct && column == 1 && problem[array].type == kernel.type(array);
-    repeats = repeats && column == 1 && problem[array].type == kernel.type(array) &&
-              (row == 0 || row == whole.columns);
     transposed = transposed || (row != 0 && std::abs(row) < std::abs(column));
   }
-  const int64_t room = (direct || repeats ? kSpanBytes : kPatchBytes) / width;
+  const int64_t room = (direct ? kSpanBytes : kPatchBytes) / width;
   const int64_t columns =
       std::min(whole.columns, transposed ? std::max(kLineBytes, room / whole.rows & -kLineBytes) : room);
   const Extent patch{direct ? 1 : std::min(whole.rows, room / columns), columns};
@@ -212,8 +204,7 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
   cut_into_blocks(patches, column_axis, patch.columns);
 
   parallel_for(patches.count(), patch.rows * patch.columns * bytes, [&](int64_t begin, int64_t end) {
-    std::optional<Patch> buffers[MapArrays::kArrays];
-    for (std::optional<Patch>& buffer : buffers) buffer.emplace(direct ? 0 : room * width);
+    Patch buffers[MapArrays::kArrays];
     Input in[MapArrays::kMaxInputs];
     Output out[MapArrays::kMaxOutputs];
     for (Cursor<MapArrays::kArrays> cursor(patches, begin); begin < end; ++begin, cursor.step()) {
@@ -221,12 +212,12 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
                           std::min(patch.columns, whole.columns - cursor.index(column_axis) * patch.columns)};
       const auto& at = cursor.offsets();
       for (int k = MapArrays::kIn; k < MapArrays::kArrays && problem.has(k); ++k)
-        in[k - MapArrays::kIn] = buffers[k]->read(advance(problem[k], at[k]), strides[k], extent, kernel.in);
+        in[k - MapArrays::kIn] = buffers[k].read(advance(problem[k], at[k]), strides[k], extent, kernel.in);
       for (int k = 0; k < MapArrays::kIn && problem.has(k); ++k)
-        out[k] = buffers[k]->target(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
+        out[k] = buffers[k].target(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
       kernel.function(problem.options, out, in, extent.rows * extent.columns, prefetches);
       for (int k = 0; k < MapArrays::kIn && problem.has(k); ++k)
-        buffers[k]->write(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
+        buffers[k].write(advance(problem.out[k], at[k]), strides[k], extent, kernel.out);
     }
   });
 }
