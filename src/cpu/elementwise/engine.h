@@ -188,14 +188,18 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
   Strides strides[MapArrays::kArrays];
   int64_t bytes = 0;
   bool direct = whole.columns * width >= kLongRowBytes;
+  // If the only buffers are for a row that repeats, they are filled once, and spare a call for each row.
+  bool repeats = whole.columns * width <= kPatchBytes / 2 && whole.rows >= 64;
   bool transposed = false;
   for (int array = 0; array < MapArrays::kArrays; ++array) {
     if (!problem.has(array)) continue;
     const auto [row, column] = strides[array] = {patches.stride[array][row_axis], patches.inner_stride(array)};
     bytes += std::max<int64_t>(width, sizeof(float));
     direct = direct && column == 1 && problem[array].type == kernel.type(array);
+    repeats = repeats && (row == 0 || row == whole.columns);
     transposed = transposed || (row != 0 && std::abs(row) < std::abs(column));
   }
+  direct = direct && !repeats;
   const int64_t room = (direct ? kSpanBytes : kPatchBytes) / width;
   const int64_t columns =
       std::min(whole.columns, transposed ? std::max(kLineBytes, room / whole.rows & -kLineBytes) : room);
