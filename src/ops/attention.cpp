@@ -139,7 +139,7 @@ void decode_attention(const View& q, const View& k_cache, const View& v_cache, c
       .sinks_stride = sinks.stride(0),
       .window = std::min(options.window.value_or(kLongest), kLongest),
       .scale = options.scale.value_or(1 / std::sqrt(std::max<int64_t>(features, 1))),
-      .softcap = checked_softcap(call, options.softcap, lse.type())};
+      .softcap = checked_score_cap(call, options.softcap, lse.type())};
   if (call.on_cpu() && offsets.present()) check_offsets(offsets, rows);
   if (call.on_cpu() && page_table.present()) check_pages(page_table, counts, offsets, problem);
   if (!lse.empty()) call.run(problem);

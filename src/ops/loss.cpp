@@ -47,7 +47,7 @@ void cross_entropy(const View& logits, const View& targets, const MutableView& o
   gradient.require_like(scores);
   row_scale.require_like(loss);
   check_options(call, options);
-  const double softcap = checked_softcap(call, options.softcap, compute);
+  const double softcap = checked_score_cap(call, options.softcap, compute);
   const ScalarArgument alpha = call.scalar("alpha", options.alpha, compute);
   gradient.require_apart_or_same(scores);
   gradient.require_apart(classes, alpha, row_scale);

@@ -68,7 +68,7 @@ void copy(const View& x, const MutableView& out, const CopyOptions& options, con
     const DType compute = compute_type(x.dtype(), out.dtype());
     const CheckedCoefficient alpha(call, "alpha", options.alpha, MapOptions().alpha, compute, result);
     const CheckedCoefficient bias(call, "bias", options.bias, MapOptions().bias, compute, result);
-    const double softcap = checked_softcap(call, options.softcap, compute);
+    const double softcap = checked_softcap(call, options.softcap);
     run_map(call, MapOp::scale, {&source, &alpha.array, &bias.array}, {&result},
             {.alpha = alpha.factor, .bias = bias.factor, .softcap = softcap});
   } else if (!coincide(result.bytes(), source.bytes())) {

@@ -83,9 +83,7 @@ TEST(Copy, CapsOverTheWholeRange) {
     Expected expected(0);
     for (const double y : x.values()) {
       expected.values.push_back(std::abs(y) < 1e-20 * cap ? y : cap * std::tanh(y / cap));
-      // A cap under the least normal number is raised to it.
-      const double raised = cap < 0x1p-126 ? 0x1p-126 : 0;
-      expected.slack.push_back(6 * epsilon(f32) * std::abs(expected.values.back()) + raised);
+      expected.slack.push_back(6 * epsilon(f32) * std::abs(expected.values.back()));
     }
     c.run([&](const Context& context) { copy(x.in(), out.out(), {.softcap = cap}, context); });
     c.expect_within(out, expected);
