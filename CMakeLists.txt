@@ -26,6 +26,13 @@ if(EAVES_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
   enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+    message(FATAL_ERROR "eaves needs CUDA 12.4 or later, and ${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}. "
+                        "Name a newer nvcc in CUDACXX, or build for the CPU alone with -DEAVES_CUDA=OFF.")
+  endif()
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)([1-7][0-9])(-[a-z]+)?(;|$)")
+    message(FATAL_ERROR "eaves needs a GPU of sm_80 or later, and the architectures include ${CMAKE_MATCH_2}.")
+  endif()
   # CMake learned this flag in 3.25.2; Debian 12 has 3.25.1.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

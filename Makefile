@@ -3,6 +3,7 @@
 #   make demo    runs every family on the best device at hand, beside a plain copy
 #   make test    runs the C++ and Python tests, which are also test-cpp and test-python; -j2 runs them side by side
 #   make bench   checks and times every operation beside its peers; BENCH_ARGS=--help lists the options
+#   make wheel   builds a manylinux wheel for PYTHON and every supported GPU, in dist/; it needs micromamba
 #   make lint    runs the formatters and linters; it needs clang-format and clang-tidy 22
 #   make format  applies the formatters
 #
@@ -27,7 +28,7 @@ CUDA_OPTIONS := $(if $(CUDAARCHS),-DEAVES_CUDA=ON '-DCMAKE_CUDA_ARCHITECTURES=$(
 CCACHE := $(shell command -v ccache)
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: demo test test-cpp test-python bench lint format configure configure-python python clean
+.PHONY: demo test test-cpp test-python bench wheel lint format configure configure-python python clean
 
 demo: configure
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target demo
@@ -45,6 +46,9 @@ test-python: python $(VENV)/.test
 
 bench: python $(VENV)/.bench
 	$(BIN)/python bench/run.py $(BENCH_ARGS)
+
+wheel:
+	packaging/wheel.sh $(PYTHON)
 
 lint: configure-python $(VENV)/.test $(VENV)/.bench $(VENV)/.lint
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)

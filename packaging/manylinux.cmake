@@ -1,0 +1,15 @@
+# What wheel.sh adds to the build, so that the module needs no more of the system than manylinux promises.
+
+add_link_options(-static-libstdc++)
+
+# libgomp keeps its name, which auditwheel would change. PyTorch's has the same, so a process loads only the
+# first of the two, and both libraries share its threads.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libgomp.so OUTPUT_VARIABLE libgomp
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+file(REAL_PATH ${libgomp} libgomp)
+install(FILES ${libgomp} DESTINATION eaves.libs RENAME libgomp.so.1 COMPONENT python)
+set(CMAKE_INSTALL_RPATH $ORIGIN/../eaves.libs)
+
+cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH tools)
+install(FILES ${CMAKE_CURRENT_LIST_DIR}/NOTICE ${tools}/../share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION
+        DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
