@@ -15,6 +15,9 @@ target_compile_options(eaves_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-rel
 file(GLOB elementwise CONFIGURE_DEPENDS elementwise/*.cu)
 set_source_files_properties(${elementwise} PROPERTIES COMPILE_OPTIONS --fmad=false)
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(architectures "${CMAKE_CUDA_FLAGS}")
+endif()
 set_source_files_properties(runtime/runtime.cu PROPERTIES COMPILE_DEFINITIONS "EAVES_ARCHITECTURES=\"${architectures}\"")
 
 # A row must have the same bits whichever kernel computes it, so here only an explicit fma is fused.

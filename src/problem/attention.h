@@ -1,8 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
+#include "core/bits.h"
 #include "core/operand.h"
 #include "problem/rope.h"
 
@@ -106,7 +106,6 @@ class KeyChunks {
   }
 
  private:
-  static constexpr int bits_of(unsigned number) { return static_cast<int>(std::bit_width(number)); }
   /// The chunks of level l have 2^(l + 1) tiles, and end at tile 4^(l + 2).
   static constexpr int level_of(int tile) { return (bits_of(tile >> 4) + 1) >> 1; }
   /// How many more chunks lie before a level than if all had its size.

@@ -12,20 +12,20 @@ inline constexpr cuda::DeviceInfo kTinyWithClusters{.multiprocessors = 2,
                                                     .max_shared_bytes = 211 * 1024,
                                                     .max_threads = 64,
                                                     .max_cluster = 4,
-                                                    .dependent_launch = true,
+                                                    .architecture = 90,
                                                     .bandwidth = 80};
 /// With the least shared memory of any supported GPU.
 inline constexpr cuda::DeviceInfo kTinyWithoutClusters{.multiprocessors = 3,
                                                        .max_shared_bytes = 83 * 1024,
                                                        .max_threads = 64,
                                                        .max_cluster = 1,
-                                                       .dependent_launch = false,
+                                                       .architecture = 80,
                                                        .bandwidth = 50};
 inline constexpr cuda::DeviceInfo kH100{.multiprocessors = 132,
                                         .max_shared_bytes = 211 * 1024,
                                         .max_threads = 1024,
                                         .max_cluster = 8,
-                                        .dependent_launch = true,
+                                        .architecture = 90,
                                         .bandwidth = 3352};
 
 /// Sets what cuda:0 is from now on. Its memory is the host's.

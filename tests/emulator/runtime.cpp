@@ -27,9 +27,16 @@ void set_reversed(bool reversed) { reversed_order = reversed; }
 
 void launch(const cuda::Grid& grid, const cuda::Queue& queue, const std::function<void()>& kernel) {
   const auto within = [](std::int64_t value, int low, int high) { return value >= low && value <= high; };
+  const cuda::DeviceInfo& device = queue.info();
+  const auto fits_at_once = [&] {
+    const std::int64_t each = (grid.blocks + device.multiprocessors - 1) / device.multiprocessors;
+    return !device.has_hopper_features() && each * grid.threads <= 1024 &&
+           each * grid.shared_bytes <= device.pooled_shared_bytes();
+  };
   if (!within(grid.blocks, 1, std::numeric_limits<int>::max()) || !within(grid.threads, 1, 1024) ||
-      !within(grid.shared_bytes, 0, queue.info().max_shared_bytes) ||
-      !within(grid.cluster, 1, queue.info().max_cluster) || grid.blocks % grid.cluster != 0) {
+      !within(grid.shared_bytes, 0, device.max_shared_bytes) ||
+      !(grid.cooperative ? fits_at_once() : within(grid.cluster, 1, device.max_cluster)) ||
+      grid.blocks % grid.cluster != 0) {
     throw DeviceError("emulator: no GPU would launch " + std::to_string(grid.blocks) + " blocks of " +
                       std::to_string(grid.threads) + " threads and " + std::to_string(grid.shared_bytes) +
                       " shared bytes in clusters of " + std::to_string(grid.cluster));
@@ -64,6 +71,8 @@ Scratch::Scratch(const Queue& queue, std::size_t bytes) : queue_(queue) {
   if (memory_ == nullptr) throw std::bad_alloc();
   std::memset(memory_, emulator::kPoison, bytes);
 }
+
+void Scratch::clear(std::size_t bytes) const { std::memset(memory_, 0, bytes); }
 
 Scratch::~Scratch() {
   if (memory_ == nullptr) return;

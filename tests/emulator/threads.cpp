@@ -299,6 +299,7 @@ std::byte* block_shared() { return scheduler.running->block->shared.get(); }
 void* map_to_block(const void* shared, int rank) {
   const std::size_t offset = shared_offset(shared);
   if (std::cmp_greater(offset, scheduler.grid.shared_bytes)) fail("only dynamic shared memory can be mapped");
+  if (scheduler.grid.cooperative) fail("the shared memory of another block of a cooperative grid");
   if (rank < 0 || rank >= scheduler.grid.cluster) fail("a rank outside the cluster");
   const Block& block = scheduler.blocks[rank];
   if (block.barrier.members == 0) fail("the shared memory of a block that has finished");

@@ -12,10 +12,25 @@ inline constexpr DeviceInfo kA100{.multiprocessors = 108,
                                   .max_shared_bytes = 147 * 1024,
                                   .max_threads = 1024,
                                   .max_cluster = 1,
-                                  .dependent_launch = false,
+                                  .architecture = 80,
                                   .bandwidth = 2039};
 
+inline constexpr DeviceInfo kRtx3090{.multiprocessors = 82,
+                                     .max_shared_bytes = 83 * 1024,
+                                     .max_threads = 1024,
+                                     .max_cluster = 1,
+                                     .architecture = 80,
+                                     .bandwidth = 936};
+
+inline constexpr DeviceInfo kRtx5090{.multiprocessors = 170,
+                                     .max_shared_bytes = 83 * 1024,
+                                     .max_threads = 1024,
+                                     .max_cluster = 8,
+                                     .architecture = 120,
+                                     .bandwidth = 1792};
+
 /// What holds for every plan is checked on each of these.
-inline constexpr std::array kDevices{kH100, kA100, emulator::kTinyWithClusters, emulator::kTinyWithoutClusters};
+inline constexpr std::array kDevices{
+    kH100, kA100, kRtx3090, kRtx5090, emulator::kTinyWithClusters, emulator::kTinyWithoutClusters};
 
 }  // namespace eaves::cuda

@@ -19,10 +19,10 @@ void expect_fits(const LinearShape& shape, const LinearPlan& plan, const DeviceI
                     plan.grid.threads <= max_warps_for(plan.x_tiles) * kWarp &&
                     (shape.chunk.x_tile_counts & plan.x_tiles) != 0 && plan.early_bytes <= shape.row_bytes;
   const bool covers =
-      int64_t{plan.steps} * plan.slices * kChunkBytes >= shape.row_bytes &&
+      int64_t{plan.steps} * plan.slices * kWeightChunkBytes >= shape.row_bytes &&
       plan.grid.blocks / plan.grid.cluster / plan.slots.value() * plan.tile_rows.value() >= shape.outputs &&
       (shape.routed || int64_t{plan.slots.value()} * plan.batch_rows >= shape.rows);
-  EXPECT_TRUE(fits && covers) << describe(plan);
+  EXPECT_TRUE(fits && covers) << plan;
 }
 
 TEST(LinearPlan, FitsTheDeviceAndSlicesAlikeForAnyNumberOfRows) {
@@ -51,8 +51,8 @@ TEST(LinearPlan, ReadsTheWeightOnceAndFillsTheDeviceUpTo64Rows) {
     for (const int64_t outputs : {2048, 4096, 6144, 28672, 128256}) {
       for (const int64_t rows : {1, 16, 64}) {
         const LinearPlan plan = plan_linear({chunk, outputs, 8192, rows}, kH100);
-        EXPECT_EQ(plan.slots.value(), 1) << describe(plan);
-        EXPECT_GE(plan.grid.blocks, 64) << describe(plan);
+        EXPECT_EQ(plan.slots.value(), 1) << plan;
+        EXPECT_GE(plan.grid.blocks, 64) << plan;
       }
     }
   }

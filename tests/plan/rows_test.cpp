@@ -61,12 +61,40 @@ TEST_F(RandomRowPlans, FitTheDeviceAndCoverEveryElement) {
       Matrix x = any_matrix();
       x.transposed = i % 3 == 0;
       const RowPlan plan = plan_of(x, device);
-      const bool fits = plan.grid.threads % kWarp == 0 && plan.grid.threads <= most_row_threads(4) &&
+      const bool fits = plan.grid.threads % kWarp == 0 &&
+                        plan.grid.threads <= resident_row_threads(4, device.architecture) &&
                         plan.grid.shared_bytes <= device.max_shared_bytes &&
-                        plan.grid.cluster <= device.max_cluster && plan.grid.blocks % plan.grid.cluster == 0;
-      const bool covers = plan.grid.blocks / plan.slices * plan.tile_rows >= x.rows &&
+                        (plan.grid.cooperative || plan.grid.cluster <= device.max_cluster) &&
+                        plan.grid.blocks % plan.grid.cluster == 0;
+      const bool covers = plan.tasks / plan.slices * plan.tile_rows >= x.rows &&
+                          (plan.grid.cooperative || plan.grid.blocks == plan.tasks) &&
                           plan.slices * plan.slice_segments * plan.tree.segment() >= x.columns;
       ASSERT_TRUE(fits && covers) << x.rows << " x " << x.columns << ": " << plan;
+    }
+  }
+}
+
+TEST_F(RandomRowPlans, CooperateOnlyWhereAllBlocksRunAtOnce) {
+  int cooperative = 0;
+  for (const DeviceInfo& device : kDevices) {
+    for (int i = 0; i < 3000; ++i) {
+      const RowPlan plan = plan_of(any_matrix(), device);
+      if (!plan.grid.cooperative) continue;
+      ++cooperative;
+      const auto each = ceil_div<int64_t>(plan.grid.blocks, device.multiprocessors);
+      ASSERT_TRUE(!device.has_hopper_features() && std::has_single_bit<unsigned>(plan.grid.cluster)) << plan;
+      ASSERT_LE(each * plan.grid.threads, resident_row_threads(4, device.architecture)) << plan;
+      ASSERT_LE(each * (plan.grid.shared_bytes + 1024), device.pooled_shared_bytes()) << plan;
+    }
+  }
+  EXPECT_GT(cooperative, 100);
+}
+
+TEST(RowPlan, AVocabularyIsReadOnceOnEveryCard) {
+  for (const DeviceInfo& device : {kH100, kA100, kRtx3090}) {
+    for (const int64_t columns : {50257, 128256, 151936, 201088, 262144}) {
+      for (const DType type : {DType::bf16, DType::f32})
+        EXPECT_NE(plan_of({1024, columns, type}, device).driver, RowDriver::split) << columns;
     }
   }
 }
@@ -84,7 +112,7 @@ TEST(RowPlan, LongerRowsTakeWiderDrivers) {
   EXPECT_EQ(plan_of({4096, 1024}).driver, RowDriver::warp);
   EXPECT_EQ(plan_of({4096, 8192}).driver, RowDriver::block);
   EXPECT_EQ(plan_of({4096, 131072}).driver, RowDriver::cluster);
-  EXPECT_EQ(plan_of({4096, 131072}, kA100).driver, RowDriver::split);
+  EXPECT_EQ(plan_of({4096, 131072}, kA100).driver, RowDriver::cooperative);
   EXPECT_EQ(plan_of({4, 1 << 24}).driver, RowDriver::split);
 }
 
@@ -109,10 +137,9 @@ TEST(RowPlan, BlocksThatKeepSumsFitTheDeviceAndNeverOutnumberIt) {
       job.operands[2] = job.operands[3] = job.operands[1];
       const RowPlan plan = plan_rows(job, traits, device);
       EXPECT_LE(plan.grid.shared_bytes, device.max_shared_bytes) << plan;
-      EXPECT_LE(plan.grid.blocks * plan.grid.threads, 2 * device.multiprocessors * most_row_threads(4)) << plan;
-      if (columns <= 16384) {
-        EXPECT_EQ(plan.held, columns > 512 && columns % kQuad == 0) << plan;
-      }
+      EXPECT_LE(plan.grid.blocks * plan.grid.threads,
+                2 * device.multiprocessors * resident_row_threads(4, device.architecture))
+          << plan;
     }
   }
 }

@@ -34,7 +34,7 @@ struct OwnFeatures {
 };
 
 template <class C, int N, int Run>
-EAVES_DEVICE void write_result(const DecodeAttentionProblem& problem, const RowPlace& row, Attended<C, N> all,
+EAVES_DEVICE void write_result(const DecodeAttentionProblem& problem, const QueryHead& row, Attended<C, N> all,
                                const OwnFeatures<Run>& own, bool padding) {
   if (problem.sinks.data != nullptr && !padding)
     all.join({.weights = {load_as<C>(problem.sinks, row.head * problem.sinks_stride), 1}});
@@ -65,7 +65,7 @@ EAVES_DEVICE void write_result(const DecodeAttentionProblem& problem, const RowP
 
 /// By a warp, with a feature for each lane: joins a row's slots and writes the result.
 template <class C>
-EAVES_DEVICE void join_slots(const DecodeAttention& args, const RowPlace& row, const SlotRange& slots,
+EAVES_DEVICE void join_slots(const DecodeAttention& args, const QueryHead& row, const SlotRange& slots,
                              int feature) {
   constexpr int kAtOnce = 8;
   const int64_t origin = slots.first;
@@ -105,7 +105,7 @@ class AttentionBlock {
   }
 
   [[nodiscard]] EAVES_DEVICE int64_t q_offset(int row) const {
-    const RowPlace place = place_of(row);
+    const QueryHead place = place_of(row);
     return place.query * args_.problem.q_strides.batch + place.head * args_.problem.q_strides.head;
   }
 
@@ -116,7 +116,7 @@ class AttentionBlock {
     if (work_.rank > 0) joined = {};
     joined.join(chunk);
     if (row >= work_.rows || (work_.rank == 0 && end < work_.share.tiles.end)) return;
-    const RowPlace place = place_of(row);
+    const QueryHead place = place_of(row);
     const SlotRange slots = slots_of(place);
     if (work_.rank == 0 && own.first == 0 && args_.filled != nullptr) args_.filled[index_of(place)] = slots;
     if (slots.count == 0) return write_result(args_.problem, place, joined, own, padding());
@@ -144,18 +144,18 @@ class AttentionBlock {
 #pragma unroll 1
     for (int task = thread_index() / kWarp * blocks + work_.rank; task < work_.rows * kWarps;
          task += args_.teams * kTeamWarps * blocks) {
-      const RowPlace place = place_of(task / kWarps);
+      const QueryHead place = place_of(task / kWarps);
       join_slots<C>(args_, place, slots_of(place), task % kWarps * kWarp + thread_index() % kWarp);
     }
   }
 
  private:
   [[nodiscard]] EAVES_DEVICE bool padding() const { return work_.sequence == args_.problem.sequences; }
-  [[nodiscard]] EAVES_DEVICE RowPlace place_of(int row) const { return work_.place_of(args_, row); }
-  [[nodiscard]] EAVES_DEVICE int index_of(const RowPlace& row) const {
+  [[nodiscard]] EAVES_DEVICE QueryHead place_of(int row) const { return work_.place_of(args_, row); }
+  [[nodiscard]] EAVES_DEVICE int index_of(const QueryHead& row) const {
     return row.query * static_cast<int>(args_.problem.query_heads) + row.head;
   }
-  [[nodiscard]] EAVES_DEVICE SlotRange slots_of(const RowPlace& row) const {
+  [[nodiscard]] EAVES_DEVICE SlotRange slots_of(const QueryHead& row) const {
     return {static_cast<int>(work_.first_slot + int64_t{index_of(row)} * work_.row_slots), work_.share.parts};
   }
 

@@ -27,13 +27,11 @@ struct Residence {
 /// As many blocks as still have a tile in flight beside the one in use. Several teams take longer over theirs,
 /// and need two.
 Residence residence_of(int teams, const AttentionNeeds& needs, const DeviceInfo& device) {
-  // Of a multiprocessor's shared memory, so much more than one block may ask for is open to several.
-  constexpr int kFurtherBytes = 12288;
   const auto stages_in = [&](int bytes) {
     return std::min(kMostStages, (bytes - teams * needs.team_bytes) / std::max(1, needs.stage_bytes));
   };
   for (int blocks = kResidentTeams / teams; blocks > 1; blocks /= 2) {
-    const int stages = stages_in((device.max_shared_bytes + kFurtherBytes) / blocks);
+    const int stages = stages_in(device.pooled_shared_bytes() / blocks);
     if (stages >= (teams > 1 ? 3 : 2)) return {blocks, stages};
   }
   return {1, stages_in(device.max_shared_bytes)};

@@ -5,6 +5,7 @@
 
 #include "cuda/attention/decode_tiles.cuh"
 #include "cuda/device/softcap.cuh"
+#include "cuda/device/stage.cuh"
 
 namespace eaves::cuda {
 namespace {
@@ -62,6 +63,7 @@ class Attender {
   using Shared = Exchange<T, Depth>;
   static constexpr int kQueryRows = kRun / kTeamWarps;
   static constexpr int kQueryLanes = Depth / kWarp;
+  using QueryBits = std::array<Pack<f16, kQueryLanes>, kQueryRows>;
 
  public:
   EAVES_DEVICE Attender(const DecodeAttentionProblem& problem, const AttentionBlock& block, Shared& shared)
@@ -69,13 +71,12 @@ class Attender {
 
   static EAVES_DEVICE int team() { return static_cast<int>(threadIdx.x / kTeamThreads); }
   static EAVES_DEVICE int run() { return static_cast<int>(threadIdx.x / kWarp % kTeamWarps); }
-  static EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
   /// The warps take the rows in turn. One that is absent is zero.
-  [[nodiscard]] EAVES_DEVICE auto load_queries() const {
-    std::array<Pack<f16, kQueryLanes>, kQueryRows> bits{};
+  [[nodiscard]] EAVES_DEVICE QueryBits load_queries() const {
+    QueryBits bits{};
     const int64_t stride = problem_.q_strides.feature;
-    const int first = lane() * kQueryLanes;
+    const int first = lane_index() * kQueryLanes;
 #pragma unroll
     for (int i = 0; i < kQueryRows; ++i) {
       const int row = team() * kRun + i * kTeamWarps + run();
@@ -87,7 +88,7 @@ class Attender {
     return bits;
   }
 
-  EAVES_DEVICE void stage_queries(const std::array<Pack<f16, kQueryLanes>, kQueryRows>& bits) const {
+  EAVES_DEVICE void stage_queries(const QueryBits& bits) const {
 #pragma unroll
     for (int i = 0; i < kQueryRows; ++i) {
       auto pack = std::bit_cast<Pack<T, kQueryLanes>>(bits[i]);
@@ -104,19 +105,20 @@ class Attender {
         pack = narrow<f16>(values);
         factor = std::ldexp(factor * value_of<float>(problem_.k.scale), -up);
       }
-      store(shared_.queries[i * kTeamWarps + run()] + lane() * kQueryLanes, pack);
-      if (lane() == 0) shared_.scales[i * kTeamWarps + run()] = factor;
+      store(shared_.queries[i * kTeamWarps + run()] + lane_index() * kQueryLanes, pack);
+      if (lane_index() == 0) shared_.scales[i * kTeamWarps + run()] = factor;
     }
   }
 
   EAVES_DEVICE void take_queries() {
 #pragma unroll
     for (int step = 0; step < Depth / 16; ++step)
-      query_[step] = Tiles::query_fragment(shared_.queries[row(0)], shared_.queries[row(1)], step, lane());
+      query_[step] =
+          Tiles::query_fragment(shared_.queries[row(0)], shared_.queries[row(1)], step, lane_index());
   }
 
   EAVES_DEVICE void multiply(const Tiles& stage) {
-    const auto products = stage.score(query_, run(), lane());
+    const auto products = stage.score(query_, run(), lane_index());
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       scores_[i] = rounded_product(products[i / 4][i % 4], shared_.scales[row(i / 2 % 2)]);
@@ -132,7 +134,7 @@ class Attender {
       const int lags[] = {block_.lag_of(team() * kRun + row(0)), block_.lag_of(team() * kRun + row(1))};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int key = run() * kRun + i / 4 * 8 + lane() % 4 * 2 + i % 2 + lags[i / 2 % 2];
+        const int key = run() * kRun + i / 4 * 8 + lane_index() % 4 * 2 + i % 2 + lags[i / 2 % 2];
         if (key < begin || key >= end) scores_[i] = -kInfinity<float>;
       }
     }
@@ -141,7 +143,7 @@ class Attender {
       float peak = scores_[2 * r];
       for (const int i : {1, 4, 5}) peak = max_or_nan(peak, scores_[2 * r + i]);
       peak = reduce_row(peak, Max{});
-      if (lane() % 4 == 0) shared_.peaks[row(r)][run()] = peak;
+      if (lane_index() % 4 == 0) shared_.peaks[row(r)][run()] = peak;
     }
   }
 
@@ -165,28 +167,28 @@ class Attender {
         scaled[i] = weight * Shared::kGain;
         subnormal |= is_subnormal_in_f16(scaled[i]);
       }
-      store(shared_.weights[2 * run() + half][lane()], narrow<typename Shared::Weight>(scaled));
+      store(shared_.weights[2 * run() + half][lane_index()], narrow<typename Shared::Weight>(scaled));
     }
     if constexpr (Shared::kUnderflows) {
       const bool any = __any_sync(kWholeWarp, subnormal);
-      if (lane() == 0) shared_.has_subnormals[run()] = any;
+      if (lane_index() == 0) shared_.has_subnormals[run()] = any;
     }
     if (!ends_chunk) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float total = reduce_row(weights_[r].total, Plus{});
-      if (lane() % 4 == 0) shared_.totals[row(r)][run()] = total;
+      if (lane_index() % 4 == 0) shared_.totals[row(r)][run()] = total;
     }
   }
 
   EAVES_DEVICE void add_values(const Tiles& stage) {
-    for (Product& sum : sums_) {
+    for (ProductTile& sum : sums_) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum[i] *= decays_[i / 2];
     }
 #pragma unroll
     for (int first = 0; first < kTileKeys; first += 2 * kRun) {
-      stage.add_values(sums_, weights_from(first, 0), first, run(), lane());
+      stage.add_values(sums_, weights_from(first, 0), first, run(), lane_index());
     }
     if constexpr (Shared::kUnderflows) {
       const auto flags = std::bit_cast<Fragment>(load(shared_.has_subnormals));
@@ -204,23 +206,23 @@ class Attender {
                  (totals[0] + totals[1]) + (totals[2] + totals[3])},
                 Tiles::sums_of_row(sums_, r)};
       for (float& sum : chunk.sums) sum *= 1 / Shared::kGain;
-      block_.deliver(team() * kRun + row(r), end, chunk, joined_[r], Tiles::own_features(run(), lane()));
+      block_.deliver(team() * kRun + row(r), end, chunk, joined_[r], Tiles::own_features(run(), lane_index()));
     }
     for (Partial<float>& weights : weights_) weights = Row{}.weights;
-    for (Product& sum : sums_) sum = {};
+    for (ProductTile& sum : sums_) sum = {};
   }
 
  private:
   using Row = Attended<float, 2 * Tiles::kProducts>;
 
-  static EAVES_DEVICE int row(int lower) { return lane() / 4 + 8 * lower; }
+  static EAVES_DEVICE int row(int lower) { return lane_index() / 4 + 8 * lower; }
 
   /// This lane's weights of two runs, or from `level` 1 on what the level before lost of its subnormals.
   [[nodiscard]] EAVES_DEVICE std::array<Fragment, 2> weights_from(int first_key, int level) const {
     std::array<Pack<T, 4>, 4> packs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto stored = load<typename Shared::Weight, 4>(shared_.weights[first_key / 8 + i][lane()]);
+      const auto stored = load<typename Shared::Weight, 4>(shared_.weights[first_key / 8 + i][lane_index()]);
       if constexpr (Shared::kUnderflows) {
         auto weights = widen(stored);
 #pragma unroll 1
@@ -250,8 +252,8 @@ class Attender {
         uint32_t any = 0;
         for (const Fragment& words : weights) any |= words[0] | words[1] | words[2] | words[3];
         if (!__any_sync(kWholeWarp, any != 0)) continue;
-        Product parts[Tiles::kProducts] = {};
-        stage.add_values(parts, weights, first, run(), lane());
+        ProductTile parts[Tiles::kProducts] = {};
+        stage.add_values(parts, weights, first, run(), lane_index());
 #pragma unroll
         for (int i = 0; i < 4 * Tiles::kProducts; ++i) {
           // An infinite value is in the sum already, and here it may have met a zero.
@@ -270,18 +272,9 @@ class Attender {
   float decays_[2]{};
   /// Of this chunk. The totals are over this lane's keys.
   Partial<float> weights_[2] = {Row{}.weights, Row{}.weights};
-  Product sums_[Tiles::kProducts]{};
+  ProductTile sums_[Tiles::kProducts]{};
   Row joined_[2];
 };
-
-/// Waits for the oldest of so many groups of copies.
-EAVES_DEVICE void wait_for_stage(int stages) {
-  static_assert(kMostStages == 4);
-  wait_copies<3>();
-  if (stages <= 3) wait_copies<2>();
-  if (stages <= 2) wait_copies<1>();
-  if (stages <= 1) wait_copies();
-}
 
 template <class Cache, int Depth>
 __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
@@ -305,10 +298,10 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
   // The stage of step s has the keys of tile s and the values of tile s - 1, so a step needs only two barriers.
   // A thread finds one key of each, or on side 1 a value. A second team copies the values.
   const TileRange& tiles = block->share.tiles;
-  const int side = Warp::lane() / kRun;
+  const int side = lane_index() / kRun;
   KeySlot slot;
   const auto look_up = [&](int step) {
-    slot = KeySlot::look_up(args, source, (step - side) * kTileKeys + Warp::run() * kRun + Warp::lane() % kRun);
+    slot = KeySlot::look_up(args, source, (step - side) * kTileKeys + Warp::run() * kRun + lane_index() % kRun);
   };
   const auto fetch_into = [&](Stage<Cache, Depth>& stage, int step) {
     const auto [begin, end] = tiles;
@@ -319,9 +312,9 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
       if (slot.needed() && !in_range) source.spoiled = true;
       look_up(step + 1);
       if (step < end && Warp::team() == 0)
-        stage.template fetch<0>(args, address, present, Warp::run(), Warp::lane());
+        stage.template fetch<0>(args, address, present, Warp::run(), lane_index());
       if (step > begin && (Warp::team() == 1 || args.teams == 1))
-        stage.template fetch<1>(args, address, present, Warp::run(), Warp::lane());
+        stage.template fetch<1>(args, address, present, Warp::run(), lane_index());
     }
     commit_copies();
   };
@@ -336,7 +329,7 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
     warp.stage_queries(queries);
     __syncthreads();
     warp.take_queries();
-    wait_for_stage(args.stages);
+    wait_copies_but<kMostStages - 1>(args.stages - 1);
     __syncthreads();
     warp.multiply(stages[0]);
 
@@ -351,7 +344,7 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
       ++tile;
       if (has_rows) warp.weigh(tile == chunk_end);
       stage = stage + 1 < args.stages ? stage + 1 : 0;
-      wait_for_stage(args.stages);
+      wait_copies_but<kMostStages - 1>(args.stages - 1);
       __syncthreads();
       if (has_rows) {
         // After the last tile these keys are stale, but a branch would keep the two from overlapping.

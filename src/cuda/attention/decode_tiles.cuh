@@ -17,7 +17,7 @@ using Operand = std::conditional_t<kWidth<Cache> == 1, f16, Cache>;
 
 /// A lane's part of a 16x16 operand, and of a 16x8 product.
 using Fragment = std::array<uint32_t, 4>;
-using Product = std::array<float, 4>;
+using ProductTile = std::array<float, 4>;
 
 /// Where a block's keys and values lie.
 struct alignas(kPackBytes) KeySource {
@@ -158,9 +158,9 @@ struct alignas(kPackBytes) Stage {
   }
 
   /// The products of the team's rows with this warp's keys, 8 to each.
-  [[nodiscard]] EAVES_DEVICE std::array<Product, 2> score(const Fragment (&query)[Depth / 16], int run,
-                                                          int lane) const {
-    std::array<Product, 2> products{};
+  [[nodiscard]] EAVES_DEVICE std::array<ProductTile, 2> score(const Fragment (&query)[Depth / 16], int run,
+                                                              int lane) const {
+    std::array<ProductTile, 2> products{};
 #pragma unroll
     for (int pack = 0; pack < kPacks; pack += 4) {
 #pragma unroll
@@ -171,7 +171,7 @@ struct alignas(kPackBytes) Stage {
         for (int i = 0; i < 4; i += kWidth<Cache>) {
           if constexpr (kFp8) {
             multiply_add<f16>(products[half], query[pack + i],
-                              {fp8_pair_to_f16<Cache>(keys[i]), fp8_pair_to_f16<Cache>(keys[i] >> 16)});
+                              {widen_fp8_pair<f16, Cache>(keys[i]), widen_fp8_pair<f16, Cache>(keys[i] >> 16)});
           } else {
             multiply_add<Cache>(products[half], query[(pack + i) / 2], {keys[i], keys[i + 1]});
           }
@@ -182,7 +182,7 @@ struct alignas(kPackBytes) Stage {
   }
 
   /// Adds this warp's features of the values of two runs, from `first_key` on, times their weights.
-  EAVES_DEVICE void add_values(Product (&sums)[kProducts], const std::array<Fragment, 2>& weights,
+  EAVES_DEVICE void add_values(ProductTile (&sums)[kProducts], const std::array<Fragment, 2>& weights,
                                int first_key, int run, int lane) const {
     constexpr int kOwnPacks = kPacks / kTeamWarps;
 #pragma unroll
@@ -196,8 +196,8 @@ struct alignas(kPackBytes) Stage {
 #pragma unroll
           for (int odd = 0; odd < 2; ++odd) {
             multiply_add<f16>(sums[2 * pack + odd], weights[i],
-                              {fp8_pair_to_f16<Cache>(values[2 * i] >> 16 * odd),
-                               fp8_pair_to_f16<Cache>(values[2 * i + 1] >> 16 * odd)});
+                              {widen_fp8_pair<f16, Cache>(values[2 * i] >> 16 * odd),
+                               widen_fp8_pair<f16, Cache>(values[2 * i + 1] >> 16 * odd)});
           }
         } else {
           multiply_add<Cache>(sums[pack], weights[i], {values[2 * i], values[2 * i + 1]});
@@ -211,7 +211,8 @@ struct alignas(kPackBytes) Stage {
   }
 
   /// A lane's sums for its upper or lower row, in the order of own_features().
-  static EAVES_DEVICE Values<float, 2 * kProducts> sums_of_row(const Product (&sums)[kProducts], int lower) {
+  static EAVES_DEVICE Values<float, 2 * kProducts> sums_of_row(const ProductTile (&sums)[kProducts],
+                                                               int lower) {
     Values<float, 2 * kProducts> row;
 #pragma unroll
     for (int i = 0; i < 2 * kProducts; ++i)

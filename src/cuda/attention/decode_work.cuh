@@ -47,7 +47,7 @@ struct DecodeAttention {
   int slot_pitch;
 };
 
-struct RowPlace {
+struct QueryHead {
   int query;
   int head;
 };
@@ -69,7 +69,7 @@ struct alignas(kPackBytes) BlockWork {
   int first_row;
   int rows;
 
-  [[nodiscard]] EAVES_DEVICE RowPlace place_of(const DecodeAttention& args, int row) const {
+  [[nodiscard]] EAVES_DEVICE QueryHead place_of(const DecodeAttention& args, int row) const {
     const auto [query, member] = args.heads_per_key.divide(first_row + row);
     return {query, cache_head * args.heads_per_key.value() + member};
   }
@@ -155,7 +155,6 @@ class WorkFinder {
     [[nodiscard]] EAVES_DEVICE int queries() const { return std::max(0, end_query - first_query); }
   };
 
-  static EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   [[nodiscard]] EAVES_DEVICE bool has_offsets() const { return problem_.query_offsets.data != nullptr; }
   [[nodiscard]] EAVES_DEVICE int sequences() const { return static_cast<int>(problem_.sequences); }
 
@@ -190,9 +189,9 @@ class WorkFinder {
     int low = 0;
     for (int count = sequences() + 1; count > 1;) {
       const int step = ceil_div(count, kWarp);
-      const bool passed =
-          lane() > 0 && lane() * step < count &&
-          load_index(problem_.query_offsets, (low + lane() * step) * problem_.query_offsets_stride) <= query;
+      const bool passed = lane_index() > 0 && lane_index() * step < count &&
+                          load_index(problem_.query_offsets,
+                                     (low + lane_index() * step) * problem_.query_offsets_stride) <= query;
       const int skipped = __popc(votes_in_warp(passed)) * step;
       low += skipped;
       count = std::min(step, count - skipped);
@@ -215,7 +214,7 @@ class WorkFinder {
   [[nodiscard]] EAVES_DEVICE int piece_size() const {
     int64_t tiles = 0;
 #pragma unroll 1
-    for (int i = lane(); i < sequences(); i += kWarp) {
+    for (int i = lane_index(); i < sequences(); i += kWarp) {
       const Sequence sequence = read(i);
       tiles += int64_t{groups_of(sequence)} * tiles_of(sequence);
     }
@@ -233,7 +232,7 @@ class WorkFinder {
     int dealt_slots = 0;
 #pragma unroll 1
     for (int first = 0; first < sequences() && dealt_slots <= split.slots; first += kWarp) {
-      const Sequence sequence = read(first + lane());
+      const Sequence sequence = read(first + lane_index());
       if (!__any_sync(kWholeWarp, tiles_of(sequence) > piece)) continue;
       const int groups = groups_of(sequence);
       const int further = std::max(0, tiles_of(sequence) - 1) / piece;
@@ -245,7 +244,7 @@ class WorkFinder {
       const int helpers_end = dealt_helpers + sum_up_to_lane(further * groups);
       const int slots_end = dealt_slots + sum_up_to_lane(slots);
       const uint32_t reached =
-          votes_in_warp(helper_ < 0 ? first + lane() >= work_.sequence : helpers_end > helper_);
+          votes_in_warp(helper_ < 0 ? first + lane_index() >= work_.sequence : helpers_end > helper_);
       const int owner = std::min(kWarp - __popc(reached), kWarp - 1);
       const auto owners = [&](auto value) { return __shfl_sync(kWholeWarp, value, owner); };
       dealt_helpers = owners(helpers_end);
@@ -263,15 +262,6 @@ class WorkFinder {
       group_ = from_last % own_groups;
       return;
     }
-  }
-
-  static EAVES_DEVICE int sum_up_to_lane(int value) {
-#pragma unroll
-    for (int gap = 1; gap < kWarp; gap *= 2) {
-      const int earlier = __shfl_sync(kWholeWarp, value, (lane() - gap) & (kWarp - 1));
-      value += lane() >= gap ? earlier : 0;
-    }
-    return value;
   }
 
   const DecodeAttention& args_;

@@ -121,9 +121,9 @@ struct PartBatch {
   }
 };
 
-/// The bounds leave 128 registers to the wider kernels and 80 to the others, which do not spill (sm_90).
+/// The bounds leave 128 registers to the wider kernels and 80 to the others, which on Blackwell would spill.
 template <class T, bool General>
-__global__ void __launch_bounds__(General || kWidth<T> == 8 ? kMergeThreads : 768, 1)
+__global__ void __launch_bounds__(General || kWidth<T> == 8 || kArchitecture > kHopper ? kMergeThreads : 768, 1)
     merge_parts(const __grid_constant__ MergeArgs<General> args) {
   using C = Compute<T>;
   using Index = std::conditional_t<General, uint64_t, uint32_t>;

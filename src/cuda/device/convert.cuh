@@ -8,6 +8,7 @@
 #include "core/floats.h"
 #include "core/operand.h"
 #include "cuda/device/pack.cuh"
+#include "cuda/device/pairs.cuh"
 
 namespace eaves::cuda {
 

@@ -118,8 +118,16 @@ bool starts_aligned(const void* data, int width, const Axes<Arrays>& axes, int a
 
 EAVES_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 EAVES_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
+EAVES_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 EAVES_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 EAVES_DEVICE int64_t block_index() { return blockIdx.x; }
+
+/// Keeps the optimiser from seeing how a value was made. It would work out again at every step what it could
+/// keep, and before the first what only the last needs.
+EAVES_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 /// A count of remaining elements, cut to what fits an int.
 EAVES_DEVICE int at_most(int64_t count, int limit) {

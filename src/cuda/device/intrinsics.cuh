@@ -3,8 +3,6 @@
 // What only nvcc can compile. The tests put a host version of this header first on the include path,
 // and so run the same kernels with no GPU.
 
-#include <cuda_fp8.h>
-
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +13,12 @@
 #define EAVES_DEVICE __device__ __forceinline__
 
 namespace eaves::cuda {
+
+#ifdef __CUDA_ARCH__
+inline constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kArchitecture = kHopper;
+#endif
 
 template <class Args>
 void launch(void (*kernel)(Args), const Grid& grid, const Queue& queue, const Args& args) {
@@ -110,6 +114,19 @@ EAVES_DEVICE void cluster_sync() {
 #endif
 }
 
+/// cluster_sync() for so many blocks of a cooperative grid, a power of two. Their counter starts at zero.
+EAVES_DEVICE void cooperative_sync(std::uint32_t* arrivals, int blocks) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    std::uint32_t seen;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(seen) : "l"(arrivals) : "memory");
+    const std::uint32_t round = seen++ & -blocks;
+    while ((seen & -blocks) == round)
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
+  }
+  __syncthreads();
+}
+
 /// The same place in the dynamic shared memory of another block of the cluster.
 template <class T>
 EAVES_DEVICE T* in_cluster_block(T* shared, [[maybe_unused]] int rank) {
@@ -132,43 +149,6 @@ EAVES_DEVICE float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
-}
-
-/// Two neighbouring f16, bf16 or fp8 elements, from the low bits of a word.
-template <class T>
-EAVES_DEVICE std::array<float, 2> widen_pair(std::uint32_t bits) {
-  if constexpr (std::is_same_v<T, bf16>) {
-    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
-  } else if constexpr (std::is_same_v<T, e5m2>) {
-    return widen_pair<f16>(__byte_perm(bits, 0, 0x1404));
-  } else {
-    __half2_raw halves;
-    if constexpr (std::is_same_v<T, e4m3>) {
-      halves = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(bits), __NV_E4M3);
-    } else {
-      halves.x = static_cast<std::uint16_t>(bits);
-      halves.y = static_cast<std::uint16_t>(bits >> 16);
-    }
-    const float2 wide = __half22float2(halves);
-    return {wide.x, wide.y};
-  }
-}
-
-/// The reverse, to nearest even; fp8 saturates. The unused bits are zero.
-template <class T>
-EAVES_DEVICE std::uint32_t narrow_pair(float low, float high) {
-  if constexpr (sizeof(T) == 1) {
-    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE,
-                                    std::is_same_v<T, e4m3> ? __NV_E4M3 : __NV_E5M2);
-  } else {
-    std::uint32_t bits;
-    if constexpr (std::is_same_v<T, f16>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    }
-    return bits;
-  }
 }
 
 }  // namespace eaves::cuda

@@ -4,13 +4,13 @@
 // memory bus. So each block asks L2 for the input of a block that will run a little later.
 
 #include "cuda/device/pack.cuh"
+#include "cuda/plan/device_info.h"
 
 namespace eaves::cuda {
 
 /// How far ahead to ask, in units of so many bytes.
 inline int64_t lookahead(int64_t unit_bytes) {
-  constexpr int kLookaheadKiB = 3072;  // H100
-  return ceil_div(int64_t{kLookaheadKiB} << 10, std::max<int64_t>(1, unit_bytes));
+  return ceil_div(int64_t{kLookaheadBytes}, std::max<int64_t>(1, unit_bytes));
 }
 
 /// One thread asks for the whole packs within a span. It is only a hint, and never waits.

@@ -115,12 +115,4 @@ class alignas(8) Mailbox {
   [[maybe_unused]] std::uint64_t state_;
 };
 
-/// Two fp8 elements, from the low bits of a word, as two of f16, which holds them exactly.
-template <class Fp8>
-EAVES_DEVICE std::uint32_t fp8_pair_to_f16(std::uint32_t bits) {
-  if constexpr (std::is_same_v<Fp8, e5m2>) return __byte_perm(bits, 0, 0x1404);
-  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(bits), __NV_E4M3);
-  return halves.x | std::uint32_t{halves.y} << 16;
-}
-
 }  // namespace eaves::cuda

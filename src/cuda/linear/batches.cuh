@@ -26,15 +26,9 @@ class Batches {
     for (int64_t row = thread_index(); row < args.row_count; row += block_threads()) {
       if (choice_of(row) == expert_) own += plan.slot_is_row && row < slot ? kTaken : 1;
     }
-    const int lane = thread_index() % kWarp;
-    int so_far = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const int before = __shfl_sync(kWholeWarp, so_far, lane - distance);
-      if (lane >= distance) so_far += before;
-    }
+    const int so_far = sum_up_to_lane(own);
     auto* warp_totals = reinterpret_cast<int*>(places() + plan.batch_rows);
-    if (lane == kWarp - 1) warp_totals[thread_index() / kWarp] = so_far;
+    if (lane_index() == kWarp - 1) warp_totals[thread_index() / kWarp] = so_far;
     __syncthreads();
     first_ = so_far - own;
 #pragma unroll 1
@@ -48,7 +42,7 @@ class Batches {
   /// -1 for padding, and the number of experts for a choice out of range.
   [[nodiscard]] EAVES_DEVICE int expert() const { return expert_; }
   [[nodiscard]] EAVES_DEVICE int count() const { return count_; }
-  static EAVES_DEVICE RowPlace* places() { return reinterpret_cast<RowPlace*>(dynamic_shared()); }
+  static EAVES_DEVICE BatchRow* places() { return reinterpret_cast<BatchRow*>(dynamic_shared()); }
 
   /// Fills in the places of a batch, for the block to read after a barrier.
   EAVES_DEVICE void place(int begin, int rows) const {

@@ -4,19 +4,11 @@
 // divided by a power of two, its kUnit. Scales come after the product, so no weight is ever rounded.
 
 #include "core/codes.h"
-#include "cuda/device/halves.cuh"
 #include "cuda/device/mma.cuh"
 #include "cuda/device/pack.cuh"
+#include "cuda/device/pairs.cuh"
 
 namespace eaves::cuda {
-
-constexpr uint32_t both_halves(uint32_t bits) { return bits * 0x10001; }
-
-/// 2^exponent.
-template <class X>
-constexpr uint32_t power_bits(int exponent) {
-  return static_cast<uint32_t>(FloatFormat<X>::kBias + exponent) << FloatFormat<X>::kMantissa;
-}
 
 /// A byte, read as the bits of an X, is that multiple of the least subnormal. One fma by X's largest power of
 /// two lifts it to byte / kUnit, and takes the zero off.
@@ -85,25 +77,7 @@ struct Codes<X, Code::e4m3> {
   static constexpr float kUnit = 1;
 
   static EAVES_DEVICE std::array<uint32_t, 2> pairs(uint32_t word, uint32_t /*offset*/) {
-    return {pair(word), pair(word >> 16)};
-  }
-
- private:
-  static EAVES_DEVICE uint32_t pair(uint32_t bytes) {
-#if __CUDA_ARCH__ >= 890
-    if constexpr (std::is_same_v<X, f16>) return fp8_pair_to_f16<e4m3>(bytes);
-    const auto [low, high] = widen_pair<e4m3>(bytes);
-    return permute_bytes(std::bit_cast<uint32_t>(low), std::bit_cast<uint32_t>(high), 0x7632);
-#else
-    using Format = FloatFormat<X>;
-    constexpr int kShift = Format::kMantissa - 3;
-    const uint32_t bits =
-        permute_bytes(bytes, 0, 0x9180) << kShift & both_halves(Format::kSign | 0x7F << kShift);
-    const uint32_t values = fma_pairs<X>(bits, both_halves(power_bits<X>(Format::kBias - 7)), 0);
-    // NaN has become 480. That overflows when multiplied by 1.125 * 2^(bias - 8), and 448 does not.
-    constexpr uint32_t kProbe = power_bits<X>(Format::kBias - 8) | 1 << kShift;
-    return fma_pairs<X>(fma_pairs<X>(values, both_halves(kProbe), 0), 0, values);
-#endif
+    return {widen_fp8_pair<X, e4m3>(word), widen_fp8_pair<X, e4m3>(word >> 16)};
   }
 };
 

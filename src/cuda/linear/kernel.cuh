@@ -2,17 +2,11 @@
 
 // The one kernel of linear and expert_linear. plan.h says how the work is shared out.
 
+#include "cuda/device/stage.cuh"
 #include "cuda/linear/math.cuh"
 #include "cuda/linear/stages.cuh"
 
 namespace eaves::cuda {
-
-EAVES_DEVICE void wait_for_oldest_stage(int stages) {
-  static_assert(kMaxLinearStages == 4);
-  if (stages == 2) wait_copies<0>();
-  if (stages == 3) wait_copies<1>();
-  wait_copies<2>();
-}
 
 template <class Format, int XTiles>
 EAVES_DEVICE auto sum_slice(const LinearArgs& args, const BlockTile& tile, const WarpPlace& warp, int x_rows) {
@@ -32,7 +26,7 @@ EAVES_DEVICE auto sum_slice(const LinearArgs& args, const BlockTile& tile, const
 #pragma unroll 1
   for (int step = 1 - plan.stages; step < plan.steps; ++step) {
     if (step >= 0) {
-      wait_for_oldest_stage(plan.stages);
+      wait_copies_but<kMaxLinearStages - 2>(plan.stages - 2);
       __syncthreads();
     }
     if (const int ahead = step + plan.stages - 1; ahead < plan.steps)

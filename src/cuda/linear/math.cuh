@@ -36,7 +36,7 @@ template <class X_, int Bits, Code Kind = Code::e4m3, int Group = 128>
 struct TensorFormat {
   using X = X_;
   using C = float;
-  static constexpr int kColumns = kChunkBytes * 8 / Bits;
+  static constexpr int kColumns = kWeightChunkBytes * 8 / Bits;
   static constexpr int kGroup = std::min(Group, kColumns);
   static constexpr int kGroups = Bits == 16 ? 0 : kColumns / Group;
   static constexpr bool kZeros = Kind == Code::uint4;
@@ -67,20 +67,23 @@ struct TensorFormat {
   template <int XTiles>
   class Sums {
     static constexpr int kTiles = weight_tiles_for(XTiles);
+    /// In a long round ptxas moves so many loads ahead that it may spill, and most of all for Blackwell.
+    static constexpr bool kLongRounds = XTiles == 1 || (kArchitecture <= kHopper && (XTiles == 4 || Bits > 4));
+    static constexpr int kWantedRound = XTiles == 8 && Bits == 4 ? 32 : XTiles < 8 && kLongRounds ? 128 : 64;
     /// The columns of one round of the loop, which is unrolled, and the scales that are loaded together: at
     /// least those of 32 columns.
-    static constexpr int kRound = std::min(XTiles == 8 && Group < 128 ? 64 : 128, kColumns);
+    static constexpr int kRound = std::min(std::max(Group, kWantedRound), kColumns);
     static constexpr int kScales =
         std::clamp((XTiles == 1 ? 4 : 2) / (kZeros ? 2 : 1), 32 / kGroup, kRound / kGroup);
     /// Two where the registers allow.
-    static constexpr int kUnrolledRounds = XTiles == 1 || (XTiles == 2 && (!kZeros || Group == 128)) ? 2 : 1;
+    static constexpr int kUnrolledRounds = XTiles == 1 || (XTiles == 2 && kLongRounds) ? 2 : 1;
     static constexpr int kTableWidth = table_width(kChunk, XTiles);
     using Words = std::array<uint32_t, 4>;
 
    public:
     /// Where the lane reads in its warp's chunks.
     static EAVES_DEVICE int weight_offset() {
-      return thread_index() % 16 * kChunkPitch + thread_index() % kWarp / 16 * kPackBytes;
+      return thread_index() % 16 * kWeightChunkPitch + thread_index() % kWarp / 16 * kPackBytes;
     }
     static EAVES_DEVICE int x_offset(int rows) {
       const int lane = thread_index() % kWarp;
@@ -152,7 +155,8 @@ struct TensorFormat {
           const int step = first + n % 2;
           const int group = step / kStepsPerGroup;
           if (step % kStepsPerLoad == 0)
-            raw[i] = load_weights(weights + i * kWeightTileRows * kChunkPitch + step / kStepsPerLoad * 32);
+            raw[i] =
+                load_weights(weights + i * kWeightTileRows * kWeightChunkPitch + step / kStepsPerLoad * 32);
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             if (kGroups == 0 || step % (kScales * kStepsPerGroup) != 0) continue;
@@ -194,7 +198,7 @@ template <class C_, class W>
 struct ScalarFormat {
   using C = C_;
   using X = C;
-  static constexpr int kColumns = kChunkBytes / kWidth<W>;
+  static constexpr int kColumns = kWeightChunkBytes / kWidth<W>;
   static constexpr int kGroups = 0;
   /// Whatever is no other kernel's is restored to C on its way to shared memory.
   static constexpr bool kAnyLayout = std::is_same_v<C, W>;
@@ -214,7 +218,7 @@ struct ScalarFormat {
 
    public:
     static EAVES_DEVICE int weight_offset() {
-      return thread_index() % kWarp / 4 * kChunkPitch + thread_index() % 4 * kPacks * kPackBytes;
+      return thread_index() % kWarp / 4 * kWeightChunkPitch + thread_index() % 4 * kPacks * kPackBytes;
     }
     static EAVES_DEVICE int x_offset(int /*rows*/) { return thread_index() % 4 * kPacks * N * kWidth<C>; }
 
@@ -222,7 +226,7 @@ struct ScalarFormat {
       Values<C, N> weights[2][kPacks];
 #pragma unroll
       for (int i = 0; i < 2 * kPacks; ++i) {
-        const auto* row = reinterpret_cast<const W*>(chunk.weights + i % 2 * 8 * kChunkPitch);
+        const auto* row = reinterpret_cast<const W*>(chunk.weights + i % 2 * 8 * kWeightChunkPitch);
         weights[i % 2][i / 2] = widen(load(row + i / 2 * N));
       }
 #pragma unroll

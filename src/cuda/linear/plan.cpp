@@ -2,7 +2,7 @@
 
 #include <cmath>
 #include <limits>
-#include <sstream>
+#include <ostream>
 
 namespace eaves::cuda {
 namespace {
@@ -26,7 +26,7 @@ struct Choice {
   [[nodiscard]] int warp_rows() const { return weight_tiles_for(x_tiles) * kWeightTileRows; }
 };
 
-int64_t chunks_of(const LinearShape& shape) { return ceil_div<int64_t>(shape.row_bytes, kChunkBytes); }
+int64_t chunks_of(const LinearShape& shape) { return ceil_div<int64_t>(shape.row_bytes, kWeightChunkBytes); }
 
 int64_t steps_of(const LinearShape& shape, const Choice& choice) {
   return (chunks_of(shape) + choice.slices - 1) >> log2_of(choice.slices);
@@ -49,7 +49,7 @@ int slices_for(const LinearShape& shape, const DeviceInfo& device) {
   const int64_t wanted = std::min(int64_t{16} * device.multiprocessors / tiles, chunks_of(shape));
   // The smallest block, with two stages, must fit in half of the shared memory.
   const int slice_bytes =
-      kWeightTileRows * kChunkPitch + fewest_x_tiles(shape.chunk) * kXTileRows * shape.chunk.x_pitch;
+      kWeightTileRows * kWeightChunkPitch + fewest_x_tiles(shape.chunk) * kXTileRows * shape.chunk.x_pitch;
   const int most =
       std::min(kMaxSlices, device.max_cluster * std::max(1, device.max_shared_bytes / (4 * slice_bytes)));
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, most))));
@@ -57,14 +57,12 @@ int slices_for(const LinearShape& shape, const DeviceInfo& device) {
 
 /// The most weight_warps with which so many blocks share a multiprocessor; 0 or less if none fit.
 int most_weight_warps(const LinearShape& shape, const Choice& choice, int resident, const DeviceInfo& device) {
-  constexpr int kHeaderBytes = 64 * sizeof(RowPlace) + 2 * kLineBytes;
-  // A multiprocessor also has the 16 KB that DeviceInfo keeps back for static arrays.
+  constexpr int kHeaderBytes = 64 * sizeof(BatchRow) + 2 * kLineBytes;
   const int room =
-      (resident == 1 ? device.max_shared_bytes : (device.max_shared_bytes + (15 << 10)) / resident) -
-      kHeaderBytes;
+      (resident == 1 ? device.max_shared_bytes : device.pooled_shared_bytes() / resident) - kHeaderBytes;
   const int stages = static_cast<int>(std::min<int64_t>(steps_of(shape, choice), choice.stages));
   const int sums = batch_rows_of(shape, choice) * shape.chunk.sum_bytes;
-  const int per_row = std::max(stages * kChunkPitch, sums) + table_row_bytes(shape.chunk, choice.x_tiles);
+  const int per_row = std::max(stages * kWeightChunkPitch, sums) + table_row_bytes(shape.chunk, choice.x_tiles);
   const int per_slice = std::max(stages * x_slice_bytes_of(shape, choice), 4 * sums);
   return std::min(max_warps_for(choice.x_tiles) / (resident * choice.slice_warps),
                   (room / choice.slice_warps - per_slice) / (choice.warp_rows() * per_row));
@@ -98,7 +96,7 @@ double cost_of(const LinearShape& shape, const Choice& choice, int resident, con
   const double memory =
       passes * static_cast<double>(shape.outputs) * static_cast<double>(shape.row_bytes) / device.bandwidth;
   const double l2 = each * steps * choice.slice_warps *
-                    (tile_rows * kChunkBytes + x_slice_bytes_of(shape, choice)) / kL2BytesPerNs;
+                    (tile_rows * kWeightChunkBytes + x_slice_bytes_of(shape, choice)) / kL2BytesPerNs;
   const double waits = rounds * std::ceil(steps / (choice.stages - 1)) * kLatency;
   // Four schedulers share the warps, and one warp alone keeps its scheduler half busy. The warps of a single
   // block all stall at the same time.
@@ -164,10 +162,10 @@ LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const Device
   plan.stages = choice.stages;
   plan.admit_step = std::max(0, plan.steps - choice.stages);
 
-  plan.tables_offset = round_up(plan.batch_rows * static_cast<int>(sizeof(RowPlace)) + warps * 4, kPackBytes);
+  plan.tables_offset = round_up(plan.batch_rows * static_cast<int>(sizeof(BatchRow)) + warps * 4, kPackBytes);
   plan.stages_offset = round_up(
       plan.tables_offset + warps * choice.warp_rows() * table_row_bytes(chunk, choice.x_tiles), kLineBytes);
-  plan.x_offset = warps * choice.warp_rows() * kChunkPitch;
+  plan.x_offset = warps * choice.warp_rows() * kWeightChunkPitch;
   plan.x_slice_bytes = x_slice_bytes_of(shape, choice);
   plan.stage_bytes = plan.x_offset + choice.slice_warps * plan.x_slice_bytes;
   plan.sums_pitch = tile_rows + 4;
@@ -176,7 +174,7 @@ LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const Device
   plan.grid = {ceil_div<int64_t>(shape.outputs, tile_rows) * slots * choice.cluster(), warps * kWarp,
                plan.stages_offset + std::max(pipeline, sums), choice.cluster()};
 
-  if (device.dependent_launch && !shape.routed && shape.row_bytes >= kPackBytes) {
+  if (device.has_hopper_features() && !shape.routed && shape.row_bytes >= kPackBytes) {
     const int resident = choice.weight_warps <= most_weight_warps(shape, choice, 2, device) ? 2 : 1;
     plan.early_blocks =
         static_cast<int>(std::min(plan.grid.blocks, int64_t{device.multiprocessors} * resident));
@@ -193,12 +191,11 @@ LinearPlan plan_linear(const LinearShape& shape, const DeviceInfo& device) {
   return laid_out(shape, choose(shape, device), device);
 }
 
-std::string describe(const LinearPlan& plan) {
-  std::ostringstream text;
-  text << plan.grid.blocks << " blocks of " << plan.tile_rows.value() << " x " << plan.batch_rows << " rows, "
-       << plan.slices << " slices over " << plan.grid.cluster << ", " << plan.stages << " stages, "
-       << plan.grid.threads << " threads, " << plan.grid.shared_bytes << " shared bytes";
-  return text.str();
+std::ostream& operator<<(std::ostream& stream, const LinearPlan& plan) {
+  return stream << plan.grid.blocks << " blocks of " << plan.tile_rows.value() << " x " << plan.batch_rows
+                << " rows, " << plan.slices << " slices over " << plan.grid.cluster << ", " << plan.stages
+                << " stages, " << plan.grid.threads << " threads, " << plan.grid.shared_bytes
+                << " shared bytes";
 }
 
 }  // namespace eaves::cuda

@@ -7,7 +7,7 @@
 // The number of slices follows from the weight and the device alone, and nothing else in a plan touches the
 // order of a sum. So a row of x has the same bits in any batch.
 
-#include <string>
+#include <iosfwd>
 
 #include "cuda/plan/device_info.h"
 #include "cuda/plan/divisor.h"
@@ -17,8 +17,8 @@ namespace eaves::cuda {
 inline constexpr int kWeightTileRows = 16;
 inline constexpr int kXTileRows = 8;
 /// Of one row of the weight. The padding keeps a warp's loads out of each other's banks.
-inline constexpr int kChunkBytes = kLineBytes;
-inline constexpr int kChunkPitch = kChunkBytes + kPackBytes;
+inline constexpr int kWeightChunkBytes = kLineBytes;
+inline constexpr int kWeightChunkPitch = kWeightChunkBytes + kPackBytes;
 inline constexpr int kMaxLinearStages = 4;
 
 /// What a kernel's arithmetic asks of shared memory.
@@ -59,7 +59,7 @@ struct LinearShape {
 };
 
 /// Where a row of x lies, and the offset of its results.
-struct RowPlace {
+struct BatchRow {
   const std::byte* x;
   int64_t out;
 };
@@ -100,6 +100,6 @@ struct LinearPlan {
 
 LinearPlan plan_linear(const LinearShape& shape, const DeviceInfo& device);
 
-std::string describe(const LinearPlan& plan);
+std::ostream& operator<<(std::ostream& stream, const LinearPlan& plan);
 
 }  // namespace eaves::cuda

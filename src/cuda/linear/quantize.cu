@@ -68,11 +68,13 @@ template <class T, int N>
 EAVES_DEVICE void store_run(const Plane& plane, bool aligned, int64_t row, int64_t column,
                             const Pack<T, N>& pack, int count) {
   auto* first = static_cast<T*>(plane.target(row, column).data);
-  aligned&& count == N ? store(first, pack) : store_some(first, pack, 0, count, plane.column_stride);
+  if (aligned && count == N) return store(first, pack);
+  store_some(first, pack, 0, count, plane.column_stride);
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads) dequantize_runs(const __grid_constant__ CodingArgs args) {
+__global__ void __launch_bounds__(kThreads, kWidth<C> == 8 ? 1 : 0)
+    dequantize_runs(const __grid_constant__ CodingArgs args) {
   const int64_t index = block_index() * kThreads + thread_index();
   const Position at = args[index];
   const int64_t column = at.column * kRun;
@@ -169,12 +171,12 @@ struct HeldArgs : CodingArgs {
   bool plain_scales;
 };
 
-/// A team holds a whole block of aligned runs, so x is read once. Only bf16 can spare registers for
+/// A team holds a whole block of aligned runs, so x is read once. Only bf16 on Hopper can spare registers for
 /// more blocks.
 template <class T, int Runs>
-__global__ void __launch_bounds__(kMaxHeldRuns / Runs, !std::is_same_v<T, bf16> ? 1
-                                                       : Runs == 4              ? 2
-                                                                                : 3)
+__global__ void __launch_bounds__(kMaxHeldRuns / Runs, !std::is_same_v<T, bf16> || kArchitecture != kHopper ? 1
+                                                       : Runs == 4                                          ? 2
+                                                                                                            : 3)
     quantize_held(const __grid_constant__ HeldArgs args) {
   const Teams& teams = args.teams;
   const int64_t index = block_index() * teams.count() + teams.team();
@@ -342,7 +344,8 @@ void run(const QuantizeProblem& problem, const Queue& queue) {
     const Grid grid{ceil_div<int64_t>(blocks.count, threads / team), threads, threads * kWidth<float>};
     with_type<f16, bf16, float>(problem.dense.type, [&]<class T>(std::type_identity<T>) {
       const Factor& factor = problem.weight.factor;
-      launch(runs_each == 4 ? quantize_held<T, 4> : quantize_held < T, sizeof(T) == 2 ? 8 : 4 >, grid, queue,
+      constexpr int kMostRuns = sizeof(T) == 2 ? 8 : 4;
+      launch(runs_each == 4 ? quantize_held<T, 4> : quantize_held<T, kMostRuns>, grid, queue,
              {blocks, Teams::of(threads, team, true), SmallDivisor(size.columns / kRun),
               problem.weight.scales.type == DType::f32 && factor.data == nullptr && factor.value == 1});
     });

@@ -8,10 +8,6 @@
 
 namespace eaves::cuda {
 
-/// Keeps the optimiser from seeing how a value was made. It would work out again at every step what it could
-/// keep, and before the first what only the last needs.
-EAVES_DEVICE int opaque(int value) { return static_cast<int>(settled(int64_t{value})); }
-
 /// A block's part of one matrix.
 struct BlockTile {
   int expert;
@@ -38,7 +34,7 @@ template <class Format, int Tiles>
 class ChunkCopier {
   using X = Format::X;
   static constexpr int kRows = Tiles * kWeightTileRows;
-  static constexpr int kPacks = kChunkBytes / kPackBytes;
+  static constexpr int kPacks = kWeightChunkBytes / kPackBytes;
   static constexpr int kXPacks = Format::kColumns / kLanes<X>;
 
  public:
@@ -53,10 +49,10 @@ class ChunkCopier {
     };
     const int row = warp.first_row + lane / kPacks;
     rows_left_ = opaque(tile.rows - row);
-    source_ =
-        tile.weight(args).values.at(tile.first_row + row, 0) + slice * kChunkBytes + lane % kPacks * kPackBytes;
+    source_ = tile.weight(args).values.at(tile.first_row + row, 0) + slice * kWeightChunkBytes +
+              lane % kPacks * kPackBytes;
     steps_ = opaque(steps_within(args.row_bytes / kPackBytes, lane % kPacks, kPacks));
-    target_ = opaque(weights() + lane / kPacks * kChunkPitch + lane % kPacks * kPackBytes);
+    target_ = opaque(weights() + lane / kPacks * kWeightChunkPitch + lane % kPacks * kPackBytes);
 
     x_row_ = opaque((warp.member * kWarp + lane) / kXPacks);
     x_source_ = (slice * kXPacks + lane % kXPacks) * kPackBytes;
@@ -65,7 +61,7 @@ class ChunkCopier {
   }
 
   /// Where the warp's chunks lie in a stage.
-  [[nodiscard]] EAVES_DEVICE int weights() const { return thread_index() / kWarp * kRows * kChunkPitch; }
+  [[nodiscard]] EAVES_DEVICE int weights() const { return thread_index() / kWarp * kRows * kWeightChunkPitch; }
   [[nodiscard]] EAVES_DEVICE int x() const {
     return args_.plan.x_offset + warp_.slice * args_.plan.x_slice_bytes;
   }
@@ -86,10 +82,10 @@ class ChunkCopier {
     const int rows = step < steps_ ? rows_left_ : 0;
 #pragma unroll
     for (int i = 0; i < kRows / kRowStep; ++i) {
-      copy_async_padded(stage + target_ + i * kRowStep * kChunkPitch, source_ + i * kRowStep * args_.row_pitch,
-                        i * kRowStep < rows ? kPackBytes : 0);
+      copy_async_padded(stage + target_ + i * kRowStep * kWeightChunkPitch,
+                        source_ + i * kRowStep * args_.row_pitch, i * kRowStep < rows ? kPackBytes : 0);
     }
-    source_ += static_cast<unsigned>(args_.plan.slices * kChunkBytes);
+    source_ += static_cast<unsigned>(args_.plan.slices * kWeightChunkBytes);
   }
 
   /// Element by element, with neighbouring lanes along whichever axis is the denser.
@@ -100,7 +96,7 @@ class ChunkCopier {
     for (int i = thread_index() % kWarp; i < kRows * kPacks; i += kWarp) {
       const int row = transposed ? i % kRows : i / kPacks;
       const int pack = transposed ? i / kRows : i % kPacks;
-      store(reinterpret_cast<X*>(stage + weights() + row * kChunkPitch) + pack * kLanes<X>,
+      store(reinterpret_cast<X*>(stage + weights() + row * kWeightChunkPitch) + pack * kLanes<X>,
             Format::read_pack(tile_.weight(args_), args_.reader,
                               tile_.first_row + std::min(warp_.first_row + row, tile_.rows - 1),
                               chunk * Format::kColumns + pack * kLanes<X>));

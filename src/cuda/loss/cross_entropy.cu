@@ -120,6 +120,7 @@ struct CrossEntropyWithGradient : CrossEntropy<C> {
     C* loss = nullptr;
   };
   static constexpr unsigned kWritten = 1 << kGradient;
+  static constexpr bool kHoldsF32 = false;
   Factor alpha;
   const C* row_scale;
 

@@ -87,7 +87,7 @@ EAVES_DEVICE Square<C> plain_scores(const MatmulSoftmaxProblem& problem, const B
 
 /// Any type, size and strides. An output of the compute type holds the scores between the passes.
 template <class T>
-__global__ void __launch_bounds__(kPlainThreads)
+__global__ void __launch_bounds__(kPlainThreads, kArchitecture == kHopper ? 0 : 1)
     matmul_softmax_plain(const __grid_constant__ MatmulSoftmax args) {
   using C = Compute<T>;
   constexpr bool kKeepsScores = std::is_same_v<T, C>;

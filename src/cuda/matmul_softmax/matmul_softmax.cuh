@@ -86,7 +86,8 @@ class Band {
 
   /// One lane's share of what the splits measured for rows `row_step` apart, where `lanes` hold a row.
   template <class C, int Rows, class Join>
-  [[nodiscard]] EAVES_DEVICE auto restore(int first_row, int row_step, int lanes, Join join) const {
+  [[nodiscard]] EAVES_DEVICE std::array<Partial<C>, Rows> restore(int first_row, int row_step, int lanes,
+                                                                  Join join) const {
     std::array<Partial<C>, Rows> shares;
     for (Partial<C>& share : shares) share = {-kInfinity<C>, 0};
 #pragma unroll 1

@@ -18,9 +18,6 @@ constexpr int kPacksPerLane = 8;
 constexpr float kUsualShift = -16;
 constexpr float kLargestTotal = 0x1p126F;
 
-EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-EAVES_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarp); }
-
 /// A warp's scores for a few slabs of 16 rows. b's columns are dealt so that a lane's scores come in whole
 /// packs.
 template <class T, int Depth>
@@ -41,8 +38,8 @@ class Strip {
   static constexpr int kSpanBytes = Depth * (kSpan + kLanes<T>)*kWidth<T>;
 
   /// Where a lane's score (r, c) lies in the strip, and among the block's columns.
-  static EAVES_DEVICE int row_of(int r) { return 8 * r + lane() / 4; }
-  static EAVES_DEVICE int first_column() { return warp() * kWarpColumns + lane() % 4 * kLanes<T>; }
+  static EAVES_DEVICE int row_of(int r) { return 8 * r + lane_index() / 4; }
+  static EAVES_DEVICE int first_column() { return warp_index() * kWarpColumns + lane_index() % 4 * kLanes<T>; }
   static constexpr int step_to(int c) { return c / kLanes<T> * kSpan + c % kLanes<T>; }
 
   EAVES_DEVICE float& operator()(int r, int c) { return scores_[r / 2][c / 2][r % 2 * 2 + c % 2]; }
@@ -65,14 +62,15 @@ class Strip {
     constexpr int kColumnStride = ByColumns ? kLinePitch : 1;
     constexpr int kDepthStride = ByColumns ? 1 : kLinePitch;
     const T* b = static_cast<const T*>(problem.b) + band.b_offset();
-    T* staged = reinterpret_cast<T*>(dynamic_shared() + warp() * kSpanBytes);
-    const T* own = staged + (lane() / 8 * 8 + lane() / 4 % 2) * kColumnStride + lane() % 4 * 2 * kDepthStride;
+    T* staged = reinterpret_cast<T*>(dynamic_shared() + warp_index() * kSpanBytes);
+    const T* own = staged + (lane_index() / 8 * 8 + lane_index() / 4 % 2) * kColumnStride +
+                   lane_index() % 4 * 2 * kDepthStride;
 #pragma unroll
     for (int span = 0; span < kWarpColumns / kSpan; ++span) {
 #pragma unroll 1
-      for (int line = lane() / kPacks; line < kLines; line += kWarp / kPacks) {
-        const int along = lane() % kPacks * kLanes<T>;
-        const int column = warp() * kWarpColumns + span * kSpan + (ByColumns ? line : along);
+      for (int line = lane_index() / kPacks; line < kLines; line += kWarp / kPacks) {
+        const int along = lane_index() % kPacks * kLanes<T>;
+        const int column = warp_index() * kWarpColumns + span * kSpan + (ByColumns ? line : along);
         const int k = ByColumns ? along : line;
         copy_async_padded(staged + line * kLinePitch + along,
                           b + k * problem.b_stride[0] + column * problem.b_stride[1],
@@ -97,7 +95,7 @@ class Strip {
   /// Calls meanwhile(i) for each i below kPacksPerLane, spread among the products.
   template <class Meanwhile>
   EAVES_DEVICE void multiply(const T* staged, Meanwhile meanwhile) {
-    staged += lane() % 16 * kPitch + lane() / 16 * 8;
+    staged += lane_index() % 16 * kPitch + lane_index() / 16 * 8;
     // In two halves, so that the first's exponentials overlap the second's products.
     constexpr int kHalfGroups = kGroups * kSlabs / 2;
 #pragma unroll
@@ -148,7 +146,7 @@ class RowExchange {
   template <class Op>
   EAVES_DEVICE Values<float, Rows> reduce(Values<float, Rows> values, float nothing, Op op) {
     const int warps = block_threads() / kWarp;
-    const int quarter = lane() % 4;
+    const int quarter = lane_index() % 4;
     const auto over_quarters = [&] {
       for (float& value : values) value = reduce_lanes(value, op, 4);
     };
@@ -163,16 +161,16 @@ class RowExchange {
       over_quarters();
     };
     const int turn = turns_++;
-    float* slots = reinterpret_cast<float*>(dynamic_shared()) + (turn & 1) * kFloats + lane() / 4 * Rows;
+    float* slots = reinterpret_cast<float*>(dynamic_shared()) + (turn & 1) * kFloats + lane_index() / 4 * Rows;
     over_quarters();
-    if (quarter == 0) store(slots + warp() * kWarpFloats, narrow<float>(values));
+    if (quarter == 0) store(slots + warp_index() * kWarpFloats, narrow<float>(values));
     __syncthreads();
     gather(slots, warps);
     if (cluster_ == 1) return values;
 
     slots += kOnePassWarps * kWarpFloats;
     // A block of a cluster has at least two warps.
-    if (const int to = quarter * warps + warp(); to < cluster_) {
+    if (const int to = quarter * warps + warp_index(); to < cluster_) {
 #pragma unroll
       for (int r = 0; r < Rows; r += 2)
         mailbox(turn).send(slots + rank_ * kWarpFloats + r, to, values[r], values[r + 1]);
@@ -216,13 +214,13 @@ class StripWriter {
         Values<float, kLanes<T>> results;
 #pragma unroll
         for (int i = 0; i < kLanes<T>; ++i) results[i] = weights(r, c + i) * factors[r];
-        store(staged() + Scores::row_of(r) * kPitch + lane() % 4 * kLanes<T> + Scores::step_to(c),
+        store(staged() + Scores::row_of(r) * kPitch + lane_index() % 4 * kLanes<T> + Scores::step_to(c),
               narrow<T>(results));
       }
     }
     __syncwarp();
-    const int row = first_row + lane() / kPacks;
-    const int column = warp() * Scores::kWarpColumns + lane() % kPacks * kLanes<T>;
+    const int row = first_row + lane_index() / kPacks;
+    const int column = warp_index() * Scores::kWarpColumns + lane_index() % kPacks * kLanes<T>;
     rows_ = column < band_.columns() ? band_.rows() - row : 0;
     to_ = static_cast<T*>(problem_.out) + band_.out_offset() + row * problem_.out_stride[0] + column;
   }
@@ -230,7 +228,7 @@ class StripWriter {
   /// For each i below kPacksPerLane in turn, between one put() and the next barrier.
   EAVES_DEVICE void write(int i) {
     const Pack<T> pack =
-        load(staged() + (i * kRowStep + lane() / kPacks) * kPitch + lane() % kPacks * kLanes<T>);
+        load(staged() + (i * kRowStep + lane_index() / kPacks) * kPitch + lane_index() % kPacks * kLanes<T>);
     store_global_if(i * kRowStep < rows_, to_, pack.word);
     to_ += kRowStep * problem_.out_stride[0];
   }
@@ -241,7 +239,9 @@ class StripWriter {
   }
 
  private:
-  [[nodiscard]] EAVES_DEVICE T* staged() const { return reinterpret_cast<T*>(shared_ + warp() * kWarpBytes); }
+  [[nodiscard]] EAVES_DEVICE T* staged() const {
+    return reinterpret_cast<T*>(shared_ + warp_index() * kWarpBytes);
+  }
 
   const MatmulSoftmaxProblem& problem_;
   const Band& band_;

@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
     rows[r] = rows[r].under(reduce_lanes(rows[r].shift, Max{}, 4));
     rows[r].total = reduce_lanes(rows[r].total, Plus{}, 4);
     const Partial<float> partial{rows[r].shift, rows[r].total};
-    if (!args.writes && Tile::lane() % 4 == 0) band.save(Tile::row_of(r), partial);
+    if (!args.writes && lane_index() % 4 == 0) band.save(Tile::row_of(r), partial);
     inverse[r] = partial.inverse();
     folded[r] = rows[r].folded_shift();
     if (!(std::abs(folded[r]) < Row::kLargestFolded)) quick_columns = 0;

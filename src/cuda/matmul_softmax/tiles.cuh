@@ -15,7 +15,8 @@ struct TensorShape {
   static constexpr int kSlabs = Slabs;
   static constexpr int kWarps = Warps;
   static constexpr int kStages = Stages;
-  static constexpr int kBlocksPerMultiprocessor = Blocks;
+  /// On other architectures, three blocks leave a masked kernel too few registers.
+  static constexpr int kBlocksPerMultiprocessor = kArchitecture == kHopper ? Blocks : 2;
   static constexpr int kThreads = Warps * kWarp;
   static constexpr int kWarpRows = 16 * Slabs;
   static constexpr int kRows = Warps * kWarpRows;
@@ -80,11 +81,10 @@ class ScoreTile {
   static constexpr int kColumns = kScoreTileColumns / 4;
   static constexpr int kPitch = Shape::pitch(kScoreTileColumns);
 
-  static EAVES_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   static EAVES_DEVICE int first_row() { return static_cast<int>(threadIdx.x / kWarp) * Shape::kWarpRows; }
   /// Where a lane's score (r, c) lies in the band and in the tile.
-  static EAVES_DEVICE int row_of(int r) { return first_row() + 8 * r + lane() / 4; }
-  static EAVES_DEVICE int column_of(int c) { return lane() % 4 * 2 + step_to(c); }
+  static EAVES_DEVICE int row_of(int r) { return first_row() + 8 * r + lane_index() / 4; }
+  static EAVES_DEVICE int column_of(int c) { return lane_index() % 4 * 2 + step_to(c); }
   /// The same, from the lane's first column.
   static constexpr int step_to(int c) { return c / 2 * 8 + c % 2; }
 
@@ -92,7 +92,7 @@ class ScoreTile {
 
   EAVES_DEVICE void take_rows(const T* staged) {
     constexpr int kRowPitch = Shape::pitch(Shape::kDepth);
-    staged += (first_row() + lane() % 16) * kRowPitch + lane() / 16 * 8;
+    staged += (first_row() + lane_index() % 16) * kRowPitch + lane_index() / 16 * 8;
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
 #pragma unroll
@@ -107,8 +107,8 @@ class ScoreTile {
   EAVES_DEVICE void multiply(const T* staged) {
     constexpr int kColumnStride = ByColumns ? Shape::pitch(Shape::kDepth) : 1;
     constexpr int kDepthStride = ByColumns ? 1 : kPitch;
-    staged += lane() % 8 * (ByColumns ? kColumnStride : kDepthStride) + lane() / 8 % 2 * 8 * kDepthStride +
-              lane() / 16 * 8 * kColumnStride;
+    staged += lane_index() % 8 * (ByColumns ? kColumnStride : kDepthStride) +
+              lane_index() / 8 % 2 * 8 * kDepthStride + lane_index() / 16 * 8 * kColumnStride;
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
 #pragma unroll
@@ -174,8 +174,8 @@ class TileWriter {
     if (args_.out_in_packs && columns % kLanes<T> == 0) {
       constexpr int kPacks = kRun / kLanes<T>;
       constexpr int kRowStep = kWarp / kPacks;
-      const int first_row = Tile::lane() / kPacks;
-      const int column = Tile::lane() % kPacks * kLanes<T>;
+      const int first_row = lane_index() / kPacks;
+      const int column = lane_index() % kPacks * kLanes<T>;
       const int rows = column < columns ? rows_ - first_row : 0;
       T* to = out_ + first_row * row_stride + first_column + column;
 #pragma unroll 8
@@ -185,14 +185,14 @@ class TileWriter {
       }
     } else {
       const int64_t column_stride = args_.problem.out_stride[1];
-      T* to = out_ + (first_column + Tile::lane()) * column_stride;
-      staged += Tile::lane();
+      T* to = out_ + (first_column + lane_index()) * column_stride;
+      staged += lane_index();
 #pragma unroll 4
       for (int row = 0; row < std::min(rows_, int{Shape::kWarpRows}); ++row, to += row_stride) {
 #pragma unroll
         for (int column = 0; column < kRun; column += kWarp) {
           const T element = staged[row * kPitch + column];
-          if (Tile::lane() + column < columns) to[column * column_stride] = element;
+          if (lane_index() + column < columns) to[column * column_stride] = element;
         }
       }
     }

@@ -34,7 +34,8 @@ struct NormBackward : RowOp<C> {
   using Row = Normaliser<C>;
   static constexpr unsigned kRead = 1 << kX | 1 << kDy | 1 << kWeight;
   static constexpr unsigned kWritten = 1 << kDx;
-  [[maybe_unused]] static constexpr unsigned kShared = 1 << kWeight;
+  static constexpr unsigned kShared = 1 << kWeight;
+  static_assert((kRead & kShared) == kShared);
   static constexpr int kRunBytes = 64;
   static constexpr int kChunk = RowOp<C>::kChunk / 2;
   static constexpr bool kShortRows = false;

@@ -33,7 +33,7 @@ struct LayerNorm : NormOp<C> {
     chunk.each([&](int k) { values[k] = normalised(values[k], row); });
     if (chunk.has(kWeight)) chunk.visit(kWeight, [&](int k, C weight) { values[k] *= weight; });
     if (chunk.has(kBias)) chunk.visit(kBias, [&](int k, C bias) { values[k] += bias; });
-    chunk.write(kOut, values);
+    chunk.write(kResult, values);
   }
 };
 

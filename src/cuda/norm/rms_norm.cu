@@ -50,7 +50,9 @@ struct RmsNorm : NormOp<C> {
 
   EAVES_DEVICE void conclude(const State& state, Row& row, const RowPlace& /*place*/, int /*round*/) const {
     const C floor = state.scale == 1 ? eps : state.scale < 1 ? eps_scaled_down : eps_scaled_up;
-    row = {state.scale, rsqrt(std::fma(state.sum, inverse_columns, floor))};
+    const C factor = rsqrt(std::fma(state.sum, inverse_columns, floor));
+    // Scaling down comes last, or small values would underflow before the factor brings them back.
+    row = state.scale < 1 ? Row{factor, state.scale} : Row{state.scale, factor};
   }
 
   template <class Chunk>
@@ -59,7 +61,7 @@ struct RmsNorm : NormOp<C> {
     if (row.scale != 1) chunk.each([&](int k) { values[k] *= row.scale; });
     chunk.each([&](int k) { values[k] *= row.factor; });
     if (chunk.has(kWeight)) chunk.visit(kWeight, [&](int k, C weight) { values[k] *= weight + weight_offset; });
-    chunk.write(kOut, values);
+    chunk.write(kResult, values);
   }
 };
 

@@ -4,6 +4,12 @@
 
 namespace eaves::cuda {
 
+/// The architecture that the kernels are tuned on.
+inline constexpr int kHopper = 90;
+
+/// The bytes that other blocks read before a prefetch to L2 is used. Tuned on an H100.
+inline constexpr int kLookaheadBytes = 3 << 20;
+
 /// What a plan may assume of the GPU and of the code that was built for it.
 struct DeviceInfo {
   int multiprocessors;
@@ -12,9 +18,17 @@ struct DeviceInfo {
   int max_threads;
   /// Blocks in a cluster; 1 before sm_90.
   int max_cluster;
-  bool dependent_launch;
+  /// What the kernels were compiled from: 80 for compute_80, and so on.
+  int architecture;
   /// The memory's nominal rate, in GB/s.
   int bandwidth;
+
+  /// Without these, kernels also have no dependent launch, and cooperative grids stand in for clusters.
+  [[nodiscard]] constexpr bool has_hopper_features() const { return architecture >= kHopper; }
+
+  /// Several blocks together get more of a multiprocessor's shared memory than one may ask for, if they have no
+  /// static part.
+  [[nodiscard]] constexpr int pooled_shared_bytes() const { return max_shared_bytes + 12 * 1024; }
 };
 
 struct Grid {
@@ -23,6 +37,8 @@ struct Grid {
   int shared_bytes = 0;
   /// So many consecutive blocks form a cluster.
   int cluster = 1;
+  /// All blocks run at once. A cluster is then only a group of them that meets in cooperative_sync().
+  bool cooperative = false;
 };
 
 }  // namespace eaves::cuda

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/bits.h"
+
 namespace eaves::cuda {
 
 using std::int64_t;
@@ -30,12 +32,9 @@ constexpr T round_up(T value, std::type_identity_t<T> step) {
 
 /// The least power of two that reaches `value`, kept within [low, high].
 constexpr int power_of_two(int64_t value, int low, int high) {
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(value, low, high))));
+  return 1 << bits_of(static_cast<unsigned>(std::max<int64_t>(1, std::clamp<int64_t>(value, low, high)) - 1));
 }
 
-/// Not std::countr_zero: in device code nvcc 13.0 makes that 32 for any run-time value, with no warning.
-constexpr int log2_of(int power) {
-  return static_cast<int>(std::bit_width(static_cast<unsigned>(power & -power) - 1));
-}
+constexpr int log2_of(int power) { return bits_of(static_cast<unsigned>(power & -power) - 1); }
 
 }  // namespace eaves::cuda

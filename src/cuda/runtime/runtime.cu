@@ -12,6 +12,7 @@
 #include <string>
 
 #include "cuda/backend.h"
+#include "cuda/plan/device_limits.h"
 #include "cuda/runtime/runtime.h"
 #include "eaves/error.h"
 
@@ -21,8 +22,6 @@ namespace {
 constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
 constexpr int kPortableCluster = 8;
 constexpr int kMaxThreads = 1024;
-/// Left for the kernels' static shared memory.
-constexpr int kStaticSharedBytes = 16 * 1024;
 
 /// Its attributes tell which of the compiled architectures the driver chose for a device.
 __global__ void probe() {}
@@ -98,7 +97,7 @@ DeviceInfo describe(int device) {
                       " in the environment (80 is the oldest that works)");
   }
   check(status, "load the kernels");
-  const bool hopper = built.ptxVersion >= 90;
+  const bool hopper = built.ptxVersion >= kHopper;
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes;
   const std::int64_t kilohertz = attribute(cudaDevAttrMemoryClockRate, device);
   const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
@@ -107,7 +106,7 @@ DeviceInfo describe(int device) {
           .max_threads = kMaxThreads,
           .max_cluster =
               hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? largest_cluster(shared_bytes) : 1,
-          .dependent_launch = hopper,
+          .architecture = built.ptxVersion,
           .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000)};
 }
 
@@ -186,7 +185,7 @@ Queue::Queue(Device device, const Context& context) : device_(device), context_(
     check(contexts().push(state.context), "select the device");
   }
   try {
-    std::call_once(state.described, [&] { state.info = describe(device.index); });
+    std::call_once(state.described, [&] { state.info = limited_by_environment(describe(device.index)); });
   } catch (...) {
     if (previous_device_ != device.index) contexts().pop(nullptr);
     throw;
@@ -212,13 +211,17 @@ void launch_kernel(const void* kernel, const Grid& grid, const Queue& queue, con
                             .stream = queue.context().stream,
                             .attrs = attributes,
                             .numAttrs = 0};
-  if (queue.info().dependent_launch) {
+  if (queue.info().has_hopper_features()) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster > kPortableCluster) allow_large_clusters(kernel);
-  if (grid.cluster > 1) {
+  if (grid.cooperative) {
+    cudaLaunchAttribute& at_once = attributes[config.numAttrs++];
+    at_once.id = cudaLaunchAttributeCooperative;
+    at_once.val.cooperative = 1;
+  } else if (grid.cluster > 1) {
+    if (grid.cluster > kPortableCluster) allow_large_clusters(kernel);
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
@@ -238,6 +241,10 @@ Scratch::Scratch(const Queue& queue, std::size_t bytes) : queue_(queue) {
   DeviceState& state = state_of(queue.device());
   std::call_once(state.pooled, [&] { state.pool = make_pool(queue.device().index); });
   check(cudaMallocFromPoolAsync(&memory_, bytes, state.pool, context.stream), "allocate scratch memory");
+}
+
+void Scratch::clear(std::size_t bytes) const {
+  check(cudaMemsetAsync(memory_, 0, bytes, queue_.context().stream), "clear scratch memory");
 }
 
 Scratch::~Scratch() {

@@ -18,6 +18,9 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
+  /// Queues the zeroing of its first bytes.
+  void clear(std::size_t bytes) const;
+
   template <class T>
   [[nodiscard]] T* as() const {
     return static_cast<T*>(memory_);

@@ -23,19 +23,6 @@ EAVES_DEVICE Wide max_of_lanes(Wide own) {
   return largest;
 }
 
-EAVES_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
-
-/// The sum of this lane's integer and those before it.
-template <class Integer>
-EAVES_DEVICE Integer running_sum(Integer own) {
-#pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) {
-    const Integer before = __shfl_sync(kWholeWarp, own, lane_index() - step);
-    if (lane_index() >= step) own += before;
-  }
-  return own;
-}
-
 /// Where the running sum over a block's threads first exceeds a target.
 struct Crossing {
   int thread;
@@ -126,11 +113,11 @@ class Crew {
   /// A scan of the block's first `count` threads, which alone get sums. A barrier must come between two calls.
   static EAVES_DEVICE Sums scan(Mass own, int count) {
     const bool takes_part = warp_index() * kWarp < count;
-    const Mass in_warp = takes_part ? running_sum(own) : 0;
+    const Mass in_warp = takes_part ? sum_up_to_lane(own) : 0;
     if (lane_index() == kWarp - 1) header().warp_sums[warp_index()] = in_warp;
     __syncthreads();
     if (!takes_part) return {};
-    const Mass warps = running_sum(lane_index() * kWarp < count ? header().warp_sums[lane_index()] : 0);
+    const Mass warps = sum_up_to_lane(lane_index() * kWarp < count ? header().warp_sums[lane_index()] : 0);
     const Mass before = __shfl_sync(kWholeWarp, warps, warp_index() - 1);
     return {(warp_index() > 0 ? before : 0) + in_warp - own, __shfl_sync(kWholeWarp, warps, kWarp - 1)};
   }

@@ -70,10 +70,10 @@ SelectPlan plan_crew(const Rows& rows, int k, const DeviceInfo& device) {
 
 SelectPlan plan_top_k(const TopKProblem& problem, const DeviceInfo& device) {
   const Rows rows(problem.x, problem.columns, problem.column_stride[TopKProblem::kX], problem.rows);
-  constexpr int kWarps = kShortRowThreads / kWarp;
+  constexpr int kWarps = kWarpRowThreads / kWarp;
   SelectPlan plan{};
   plan.form = rows.form;
-  plan.grid = {ceil_div<int64_t>(rows.count, kWarps), kShortRowThreads};
+  plan.grid = {ceil_div<int64_t>(rows.count, kWarps), kWarpRowThreads};
   if (rows.packs <= 2 * kWarp && problem.k <= kWarp) {
     plan.driver = SelectDriver::warp_registers;
     plan.lane_packs = static_cast<int>(ceil_div<int64_t>(rows.packs, kWarp));

@@ -19,7 +19,7 @@ inline constexpr int kCrewWorkBytes = 32;
 /// Up to so many listed ranks are ordered by comparing each with all the others.
 inline constexpr int kMostCompared = 256;
 /// A block's threads where each warp has a row.
-inline constexpr int kShortRowThreads = 128;
+inline constexpr int kWarpRowThreads = 128;
 /// The bits that number the entries of a warp's list.
 inline constexpr int kWarpListBits = 13;
 

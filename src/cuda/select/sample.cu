@@ -145,7 +145,7 @@ EAVES_DEVICE void draw_from_row(const Crew& crew, const Row& row, typename Row::
 }
 
 template <class Row>
-__global__ void __launch_bounds__(most_crew_threads(Row::kForm))
+__global__ void __launch_bounds__(most_crew_threads(Row::kForm), 1)
     sample_rows(const __grid_constant__ SampleArgs args) {
   using C = Row::C;
   const Crew crew(args.plan);

@@ -67,7 +67,7 @@ class Shortlist {
     const auto place = static_cast<uint32_t>(thread_index());
     if (crew_.blocks() == 1) return place < *length ? list()[place] : 0;
     const uint32_t ends =
-        running_sum(lane_index() < crew_.blocks() ? *in_cluster_block(length, lane_index()) : 0);
+        sum_up_to_lane(lane_index() < crew_.blocks() ? *in_cluster_block(length, lane_index()) : 0);
     int owner = 0;
     uint32_t start = 0;
 #pragma unroll

@@ -31,7 +31,7 @@ struct TopKArgs {
 };
 
 template <class Row>
-__global__ void __launch_bounds__(most_crew_threads(Row::kForm))
+__global__ void __launch_bounds__(most_crew_threads(Row::kForm), 1)
     top_k_by_crews(const __grid_constant__ TopKArgs args) {
   const Crew crew(args.plan);
   const Row row = args.row<Row>(args.offsets(crew.row()));
@@ -55,14 +55,14 @@ __global__ void __launch_bounds__(most_crew_threads(Row::kForm))
 
 /// A warp holds a row in registers, and finds the next in rank k times.
 template <class Row, int Packs>
-__global__ void __launch_bounds__(kShortRowThreads) top_k_by_warps(const __grid_constant__ TopKArgs args) {
+__global__ void __launch_bounds__(kWarpRowThreads) top_k_by_warps(const __grid_constant__ TopKArgs args) {
   // So few columns fit in the dead bits of a 16-bit value's key.
   constexpr int kColumns = Packs * kWarp * Row::kLength;
   constexpr bool kOneWord = kColumns <= 1 << Row::kDeadBits;
   constexpr int kKeyShift = kOneWord ? 0 : Row::kKeyBits;
   using Rank = std::conditional_t<kOneWord, typename Row::Key, typename Row::Rank>;
 
-  const int64_t index = block_index() * (kShortRowThreads / kWarp) + warp_index();
+  const int64_t index = block_index() * (kWarpRowThreads / kWarp) + warp_index();
   const Offsets<3> at = args.offsets(index);
   const Row row = args.row<Row>(at);
   begin_kernel();
@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(kShortRowThreads) top_k_by_warps(const __grid_
 }
 
 template <class Row>
-__global__ void __launch_bounds__(kShortRowThreads, 8) top_k_by_lists(const __grid_constant__ TopKArgs args) {
-  const int64_t index = block_index() * (kShortRowThreads / kWarp) + warp_index();
+__global__ void __launch_bounds__(kWarpRowThreads, 8) top_k_by_lists(const __grid_constant__ TopKArgs args) {
+  const int64_t index = block_index() * (kWarpRowThreads / kWarp) + warp_index();
   const Offsets<3> at = args.offsets(index);
   const Row row = args.row<Row>(at);
   begin_kernel();

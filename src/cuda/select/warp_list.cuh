@@ -46,7 +46,7 @@ class WarpList {
       int own = 0;
 #pragma unroll
       for (int i = 0; i < Row::kLength; ++i) own += found[i] >= floor ? 1 : 0;
-      int end = count + running_sum(own);
+      int end = count + sum_up_to_lane(own);
       count = __shfl_sync(kWholeWarp, end, kWarp - 1);
 #pragma unroll
       for (int i = 0; i < Row::kLength; ++i) {

@@ -139,7 +139,9 @@ EAVES_DEVICE int64_t running_sum(int64_t value) {
 
 /// Every block numbers all the units, a block's worth of groups at a time, and takes them in rotation.
 template <class C>
-__global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(C) == 8             ? 2
+                                            : kArchitecture == kHopper ? 4
+                                                                       : 3)
     finalize_groups(const __grid_constant__ GroupedArgs args) {
   __shared__ C shared[kThreads];
   __shared__ Group groups[kThreads];

@@ -100,9 +100,13 @@ struct StridedMap {
 };
 
 /// Any strides and alignment. Each array is indexed by its own axes, so a broadcast row or an odd width
-/// costs only the array that has it.
+/// costs only the array that has it. Without a number of blocks, which is what 0 means, ptxas may spill to fit
+/// more.
 template <class Op, class T>
-__global__ void __launch_bounds__(kMapThreads) map_strided(const __grid_constant__ StridedMap<Op, T> args) {
+__global__ void __launch_bounds__(kMapThreads, Op::kOutputs > 1          ? 2
+                                               : kArchitecture > kHopper ? 3
+                                                                         : 0)
+    map_strided(const __grid_constant__ StridedMap<Op, T> args) {
   constexpr int N = kLanes<T>;
   constexpr int kStep = kMapThreads * N;
   const int64_t start = block_index() * (kMapUnroll * kStep) + thread_index() * N - args.lead;

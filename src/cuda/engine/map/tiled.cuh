@@ -55,8 +55,9 @@ struct TilePack {
 };
 
 /// Reads `Count` elements of an input, up to `Lanes` at a time. address_of(i) is where element i lies.
-template <class Op, int Count, int Lanes, std::size_t N>
-EAVES_DEVICE void read_staged(int input, DType type, std::array<typename Op::C, N>& values, auto address_of) {
+template <class Op, int Count, int Lanes, std::size_t N, class AddressOf>
+EAVES_DEVICE void read_staged(int input, DType type, std::array<typename Op::C, N>& values,
+                              AddressOf address_of) {
   switch_type<Op, N>(Op::kOutputs + input, type, [&]<class T>(std::type_identity<T>) {
     constexpr int kPiece = std::min(Lanes, kLanes<T>);
 #pragma unroll

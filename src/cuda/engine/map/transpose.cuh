@@ -56,13 +56,13 @@ struct alignas(16) OutRun {
 };
 
 /// A block's shared memory: the tile, then where its runs and a run's elements lie.
-struct Tile {
+struct TransposeTile {
   std::byte* data;
   InRun* in_runs;
   OutRun* out_runs;
   int* element_offsets;
 
-  EAVES_DEVICE Tile(const TransposePlan& plan, const TileOrigin& origin, int width)
+  EAVES_DEVICE TransposeTile(const TransposePlan& plan, const TileOrigin& origin, int width)
       : data(dynamic_shared()),
         in_runs(reinterpret_cast<InRun*>(data + plan.tile.shared_bytes)),
         out_runs(reinterpret_cast<OutRun*>(in_runs + plan.tile.in_runs.count)),
@@ -112,7 +112,7 @@ enum class Reading : std::uint8_t { packs, windows, elements };
 
 /// A thread keeps its place within the input runs, so where its elements go stays in registers.
 template <class T, Reading How, int Unroll, bool Swizzled>
-EAVES_DEVICE void scatter_input(const TransposePlan& plan, const std::byte* in, const Tile& tile) {
+EAVES_DEVICE void scatter_input(const TransposePlan& plan, const std::byte* in, const TransposeTile& tile) {
   constexpr int N = kLanes<T>;
   const Scatter& scatter = plan.scatter;
   // Each quarter of a warp is a load of its own, so it gets neighbouring packs of one run.
@@ -159,7 +159,7 @@ EAVES_DEVICE void scatter_input(const TransposePlan& plan, const std::byte* in, 
 }
 
 template <class T, bool Swizzled>
-EAVES_DEVICE void write_output(const TransposePlan& plan, const TileOrigin& origin, const Tile& tile) {
+EAVES_DEVICE void write_output(const TransposePlan& plan, const TileOrigin& origin, const TransposeTile& tile) {
   const TileShape& shape = plan.tile;
   const auto put = [&]<class Unit>(std::type_identity<Unit>, const OutRun& run, int at) {
     store_bits(reinterpret_cast<Unit*>(origin.out + run.global + at),
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kMaxTransposeThreads, 2)
   constexpr int kUnroll = 6;
   const TransposePlan& plan = args.plan;
   const TileOrigin origin(args);
-  const Tile tile(plan, origin, kWidth<T>);
+  const TransposeTile tile(plan, origin, kWidth<T>);
   begin_kernel();
   if constexpr (Aligned || kWidth<T> >= 4) {
     scatter_input<T, Aligned ? Reading::packs : Reading::elements, kUnroll, Swizzled>(plan, origin.in, tile);

@@ -24,6 +24,17 @@ EAVES_DEVICE C reduce_lanes(C value, Op op, int high = kWarp, int low = 1) {
   return value;
 }
 
+/// A warp's inclusive prefix sum.
+template <class Integer>
+EAVES_DEVICE Integer sum_up_to_lane(Integer own) {
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const Integer before = __shfl_sync(kWholeWarp, own, lane_index() - step);
+    if (lane_index() >= step) own += before;
+  }
+  return own;
+}
+
 template <class C>
 EAVES_DEVICE Partial<C> merge_lanes(const Partial<C>& own, int lanes = kWarp) {
   const C peak = reduce_lanes(own.peak, Max{}, lanes);

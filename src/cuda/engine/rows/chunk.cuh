@@ -120,7 +120,6 @@ class Chunk {
   EAVES_DEVICE void accumulate(int array, const Values& values) const {
     each_quad_of<C>(array, [&](auto aligned, int k, C* sums) {
       if constexpr (aligned) {
-        if (!has_quad(k)) return;
         auto quad = widen(load<C, kQuad>(sums));
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) quad[i] += values[k + i];

@@ -3,8 +3,7 @@
 // The kernel for rows that fit in registers. A thread loads its run of the first operand and holds it,
 // as it came. It reads the other operands where it needs them, and writes results straight to memory.
 
-#include "cuda/engine/rows/movers.cuh"
-#include "cuda/engine/rows/op.cuh"
+#include "cuda/engine/rows/cooperative.cuh"
 
 namespace eaves::cuda {
 
@@ -16,18 +15,13 @@ class HeldRun {
   static constexpr int kQuads = kChunk / kQuad;
 
  public:
-  /// The place's tile starts at this lane's first column. The row is the r-th of those that the block holds.
-  EAVES_DEVICE HeldRun(const RowPlace& place, int r)
+  /// The place's tile starts at this lane's first column.
+  EAVES_DEVICE explicit HeldRun(const RowPlace& place)
       : launch_(place.launch), count_(run_below(place.tile.columns)), visible_(count_) {
 #pragma unroll
     for (int array = 0; array < kOperandsOf<Op>; ++array) {
-      const Staging& staging = launch_.operands[array];
-      if ((Op::kSummed >> array & 1) != 0) {
-        rows_[array] = dynamic_shared() + (staging.offset + r * staging.pitch +
-                                           static_cast<int>(place.tile.first_column) * kWidth<float>);
-      } else {
-        rows_[array] = launch_.data[array] + (place.offset(array) + place.tile.first_column) * staging.width;
-      }
+      rows_[array] =
+          launch_.data[array] + (place.offset(array) + place.tile.first_column) * launch_.operands[array].width;
     }
   }
 
@@ -101,11 +95,15 @@ class HeldRun {
 
 /// Gives a segment's state to every block of its row, and returns the whole row's.
 template <class State>
-EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own, State* states, int segment,
-                                      bool is_first) {
+EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own, int slice, int round) {
+  // Worked out again, as nothing but the run fits in the registers while it is measured.
+  const auto [r, team] = launch.teams_of_a_row.divide(opaque(thread_index()) / kWarp);
+  const int segment = slice * launch.slice_segments + team;
   const int lane = lane_index();
+  State* states = reinterpret_cast<State*>(dynamic_shared() + launch.states_offset) +
+                  (round * launch.tile_rows + r) * launch.segments;
   if (launch.driver == RowDriver::cluster) {
-    if (is_first) cluster_wait();
+    if (round == 0) cluster_wait();
     if (lane < launch.grid.cluster && segment < launch.segments)
       *in_cluster_block(states + segment, lane) = own;
     cluster_sync();
@@ -117,37 +115,32 @@ EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own,
 }
 
 template <class Op, class T>
-EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task) {
+EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   using State = Op::State;
   const RowLaunch& launch = args.launch;
   // A block must be running before another may write to its shared memory.
   if (launch.driver == RowDriver::cluster) cluster_arrive();
   const auto [index, slice] = launch.slice_count.divide(task);
-  const auto [r, team] = launch.teams_of_a_row.divide(static_cast<int>(threadIdx.x / kWarp));
+  const auto [r, team] = launch.teams_of_a_row.divide(static_cast<int>(static_cast<unsigned>(thread) / kWarp));
   const int segment = slice * launch.slice_segments + team;
-  const int first = segment * launch.segment_columns + lane_index() * kQuad;
+  const int first = segment * launch.segment_columns + (thread & (kWarp - 1)) * kQuad;
   // Threads with no row go through the same steps with no columns, since all must meet at each barrier.
   const int64_t number = int64_t{index} * launch.tile_rows + r;
   const bool exists = number < launch.band_rows;
   const Tile::Place tile{exists ? number : 0, first, 1, exists ? static_cast<int>(launch.columns) - first : 0,
                          0};
   const RowPlace place{launch, tile, 0, exists && first == 0};
-  HeldRun<Op, T> run(place, r);
+  HeldRun<Op, T> run(place);
   if (launch.prefetched == 0 || number < launch.rows_ahead) run.prefetch(number == 0);
-  if constexpr (Op::kSummed == 0) begin_kernel();
+  begin_kernel();
 
   if (launch.ragged)
     run.hide_from(std::min(tile.columns, at_most(args.op.visible(place), kLongestHeldRow) - first));
   run.load();
   auto row = args.op.begin(place);
-  const auto look_ahead = [&] {
-    if (lane_index() != 0 || number + launch.rows_ahead >= launch.band_rows) return;
+  admit_next_kernel();
+  if (lane_index() == 0 && number + launch.rows_ahead < launch.band_rows)
     run.prefetch_later(std::min(tile.columns, launch.segment_columns));
-  };
-  if constexpr (Op::kSummed == 0) {
-    admit_next_kernel();
-    look_ahead();
-  }
 
   if constexpr (Op::kReductions > 0) {
 #pragma unroll
@@ -156,16 +149,17 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task) {
       run.template each_chunk<true>(
           [&](const auto& chunk) { args.op.measure(chunk, args.op.read(chunk), row, round, state); });
       state = state.across(kWarp);
-      if (launch.segments > 1) {
-        State* states = reinterpret_cast<State*>(dynamic_shared() + launch.states_offset) +
-                        (round * launch.tile_rows + r) * launch.segments;
-        state = join_held_segments(launch, state, states, segment, round == 0);
+      if (is_cooperative(args)) {
+        State* states = exchanged_states(args, place, round);
+        if (lane_index() == 0 && segment < launch.segments) states[segment] = state;
+        await_states(args);
+        state = lane_share(states, launch.segments, lane_index(), kWarp).across(kWarp);
+      } else if (launch.segments > 1) {
+        state = join_held_segments(launch, state, slice, round);
       }
       args.op.conclude(state, row, place, round);
     }
   }
-  // All blocks' next rows together would crowd L2, so each asks as late as it can.
-  if constexpr (Op::kSummed != 0) look_ahead();
   if constexpr (Op::kWritten != 0) {
     run.template each_chunk<false>([&](const auto& chunk) {
       auto values = args.op.read(chunk);
@@ -175,25 +169,14 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task) {
 }
 
 template <class Op, class T>
-__global__ void __launch_bounds__(most_row_threads(kWidth<float>))
+__global__ void __launch_bounds__(resident_row_threads(kWidth<float>, kArchitecture), 1)
     hold_rows(const __grid_constant__ RowArgs<Op> args) {
-  if constexpr (Op::kSummed == 0) {
-    hold_task<Op, T>(args, static_cast<int>(block_index()));
-  } else {
-    const RowLaunch& launch = args.launch;
-    clear_sums<float, Op::kSummed>(launch);
-    begin_kernel();
-    admit_next_kernel();
-    __syncthreads();
+  auto task = static_cast<int>(block_index());
 #pragma unroll 1
-    for (int64_t task = block_index(); task < launch.tasks; task += launch.grid.blocks) {
-      hold_task<Op, T>(args, static_cast<int>(task));
-      // With a second round, its barrier keeps each round's states until all have read them.
-      if (Op::kReductions == 1 && launch.segments > 1) __syncthreads();
-    }
-    __syncthreads();
-    store_sums<float, Op::kSummed>(launch, 0, static_cast<int>(launch.columns));
-  }
+  do {
+    // Nothing is worth a register from one task to the next.
+    hold_task<Op, T>(args, task, opaque(thread_index()));
+  } while (is_cooperative(args) && (task += gridDim.x) < args.launch.tasks);
 }
 
 }  // namespace eaves::cuda

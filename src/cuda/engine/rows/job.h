@@ -50,6 +50,7 @@ struct RowTraits {
   bool short_rows = true;
   int held_bytes = 0;
   bool holds_long_rows = false;
+  bool holds_f32 = true;
 };
 
 }  // namespace eaves::cuda

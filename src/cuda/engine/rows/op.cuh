@@ -47,6 +47,8 @@ struct RowOp {
   static constexpr int kRunBytes = 128;
   /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns.
   static constexpr int kHeldBytes = 0;
+  /// Heavy arithmetic has none for a run of f32, which is then staged.
+  static constexpr bool kHoldsF32 = true;
   /// Whether runs stay short enough to be held however long the row. A weight as long as the row would take
   /// half of each staged tile.
   static constexpr bool kHoldsLongRows = false;
@@ -62,6 +64,9 @@ struct RowOp {
 template <class Op>
 inline constexpr int kOperandsOf = std::bit_width(Op::kRead | Op::kWritten | Op::kSummed);
 
+/// Blocks poll their counters, so each has a cache line.
+inline constexpr int kArrivalsPitch = kLineBytes / kWidth<uint32_t>;
+
 template <class Op>
 struct RowArgs {
   Op op;
@@ -70,6 +75,8 @@ struct RowArgs {
   /// Its states: of each segment in this round, and of each row in each known round.
   Op::State* segment_states;
   const Op::State* row_states;
+  /// The cooperative driver has segment_states for every round, and a counter for each group of blocks.
+  uint32_t* arrivals;
   RowLaunch launch;
 };
 

@@ -12,8 +12,8 @@ namespace {
 
 /// The least threads of a block that takes whole rows.
 constexpr int kBlockThreads = 128;
-/// The most shared memory of a block that could be a cluster instead. Three then fit on a multiprocessor.
-constexpr int kSliceBytes = 75000;
+/// A block that could be a cluster instead leaves room for so many on a multiprocessor.
+constexpr int kResidentSlices = 3;
 /// The staged bytes for each warp, where a block has whole rows and where it has a slice.
 constexpr int kBytesPerWarp = 4300;
 constexpr int kBytesPerSliceWarp = 8500;
@@ -27,14 +27,11 @@ constexpr int kSpreadSegments = 16;
 /// than multiprocessors, and otherwise.
 constexpr int kSparseHeldThreads = 256;
 constexpr int kHeldThreads = 512;
-/// Larger blocks leave fewer partial sums to join, but their rows wait for each other. Not measured.
-constexpr int kHeldSummingThreads = 256;
 /// A larger cluster waits too long for room where the device is full.
 constexpr int kBusyHeldCluster = 8;
-/// The bytes that other blocks read before a prefetched tile is used. 6 MB took held rows of 4096 from 179 us
-/// to 185, but staged rows of 50257 from 297 to 294, and it suits clusters too.
-constexpr int kHeldLookahead = 3 << 20;
-constexpr int kLongLookahead = 6 << 20;
+/// Twice the usual lookahead took held rows of 4096 from 179 us to 185, but staged rows of 50257 from 297 to
+/// 294, and it suits clusters too.
+constexpr int kLongLookahead = 2 * kLookaheadBytes;
 /// On an H200, prefetching spans of 512 bytes took f32 softmax_partials from 92% of a copy to 59%.
 constexpr int kLeastPrefetch = 2048;
 /// An operand of up to so many bytes is taken to stay in L2.
@@ -46,6 +43,8 @@ constexpr int kMostStreamedRun = 128;
 /// in a row, that repays two more launches: logsumexp of 262144 columns went from 77% of a copy to 85%.
 constexpr int kLeastSplit = 1 << 24;
 constexpr int kLeastSplitRow = 16384;
+/// The most cooperative blocks that share a row, as in the largest cluster. Not measured.
+constexpr int kMostCooperating = 16;
 /// The most threads of any block.
 constexpr int kMostThreads = 1024;
 /// The shared memory that CUDA keeps for each block.
@@ -53,10 +52,25 @@ constexpr int kReservedBytes = 1024;
 /// The most terms that one running total takes, which bounds its error.
 constexpr int kLongestSum = 1024;
 
+/// The blocks that a multiprocessor is sure to hold.
+int resident_blocks(const Grid& grid, const RowTraits& traits, const DeviceInfo& device) {
+  constexpr int kMostBlocks = 16;  // on sm_86
+  return std::clamp(std::min(device.pooled_shared_bytes() / (grid.shared_bytes + kReservedBytes),
+                             resident_row_threads(traits.compute_width, device.architecture) / grid.threads),
+                    1, kMostBlocks);
+}
+
 class Planner {
  public:
-  Planner(const RowJob& job, const RowTraits& traits, const DeviceInfo& device)
-      : job_(job), traits_(traits), device_(device), rows_(job.rows.count()) {
+  Planner(const RowJob& job, const RowTraits& traits, const DeviceInfo& device, bool cooperates)
+      : job_(job),
+        traits_(traits),
+        device_(device),
+        rows_(job.rows.count()),
+        cooperates_(cooperates),
+        most_sharing_(cooperates ? std::min(kMostCooperating,
+                                            static_cast<int>(std::bit_floor<unsigned>(device.multiprocessors)))
+                                 : device.max_cluster) {
     for (int array = kMaxRowOperands - 1; array >= 0; --array) {
       if (runs_along_rows(job, array)) across_width_ = size_of(job.operands[array].type);
     }
@@ -72,15 +86,24 @@ class Planner {
     }
     const int64_t tiles = rows_ / plan_.band_rows * ceil_div<int64_t>(plan_.band_rows, plan_.tile_rows);
     plan_.tasks = tiles * plan_.slices;
-    plan_.grid.blocks = ceil_div(tiles, keeps_sums() ? tiles_per_block(tiles) : 1) * plan_.slices;
-    plan_.grid.cluster = plan_.driver == RowDriver::cluster ? static_cast<int>(plan_.slices) : 1;
-    look_ahead();
+    plan_.grid.cooperative = plan_.driver == RowDriver::cooperative;
+    plan_.grid.blocks = ceil_div(tiles, tiles_per_block(tiles)) * plan_.slices;
+    plan_.grid.cluster =
+        plan_.driver == RowDriver::cluster || plan_.grid.cooperative ? static_cast<int>(plan_.slices) : 1;
+    if (!plan_.grid.cooperative) look_ahead();
     return plan_;
   }
 
  private:
   /// Tests lower max_threads, so that short rows reach every driver.
   [[nodiscard]] int scaled(int bytes) const { return bytes / (kMostThreads / device_.max_threads); }
+
+  [[nodiscard]] int most_threads() const {
+    const unsigned resident = resident_row_threads(traits_.compute_width, device_.architecture);
+    return std::min(device_.max_threads, static_cast<int>(std::bit_floor(resident)));
+  }
+
+  [[nodiscard]] int slice_bytes() const { return device_.pooled_shared_bytes() / kResidentSlices; }
 
   [[nodiscard]] int bytes_per_warp() const { return plan_.slices > 1 ? kBytesPerSliceWarp : kBytesPerWarp; }
 
@@ -89,12 +112,12 @@ class Planner {
                                [](const Staging& operand) { return operand.mover == Mover::sums; });
   }
 
-  /// Each block's sums must be joined afterwards, so there are no more blocks than can run at once.
+  /// There are no more blocks than can run at once where they wait for each other, or leave sums to be joined.
   [[nodiscard]] int64_t tiles_per_block(int64_t tiles) const {
-    const int resident = std::min(device_.max_shared_bytes / (plan_.grid.shared_bytes + kReservedBytes),
-                                  most_row_threads(traits_.compute_width) / plan_.grid.threads);
-    const int64_t at_once =
-        std::max<int64_t>(1, std::max(1, resident) * device_.multiprocessors / plan_.slices);
+    if (!keeps_sums() && !plan_.grid.cooperative) return 1;
+    const int64_t at_once = std::max<int64_t>(
+        1, resident_blocks(plan_.grid, traits_, device_) * device_.multiprocessors / plan_.slices);
+    if (plan_.grid.cooperative) return ceil_div(tiles, at_once);
     const int turns = ceil_div(plan_.tile_rows, plan_.rows_at_once);
     return std::min<int64_t>(ceil_div(tiles, at_once), ceil_div(kLongestSum, turns));
   }
@@ -113,11 +136,10 @@ class Planner {
   }
 
   [[nodiscard]] int lookahead_bytes() const {
-    if (keeps_sums()) return kHeldLookahead;
     if (!plan_.held) return kLongLookahead;
     // Two streams already crowd L2: rms_norm with a residual took 275 us with a lookahead, and 259 without.
     if (streamed_width() > plan_.operands[0].width) return 0;
-    return plan_.slices > 1 ? kLongLookahead : kHeldLookahead;
+    return plan_.slices > 1 ? kLongLookahead : kLookaheadBytes;
   }
 
   void look_ahead() {
@@ -139,13 +161,8 @@ class Planner {
   }
 
   [[nodiscard]] int most_held_segments() const {
-    const int warps = device_.max_threads / kWarp;
-    if (traits_.summed == 0)
-      return traits_.reductions == 0 ? kLongestHeldRow / plan_.tree.segment() : device_.max_cluster * warps;
-    // A block that keeps sums goes from row to row on its own. A line for each segment holds padding and
-    // states.
-    const int bytes = plan_.tree.segment() * traits_.compute_width + kLineBytes;
-    return std::min(warps, device_.max_shared_bytes / (std::popcount(traits_.summed) * bytes));
+    return traits_.reductions == 0 ? kLongestHeldRow / plan_.tree.segment()
+                                   : most_sharing_ * most_threads() / kWarp;
   }
 
   [[nodiscard]] bool can_hold() {
@@ -153,18 +170,19 @@ class Planner {
     const DType type = job_.operands[0].type;
     shape(1, tree.segments, true);
     const auto is_plain = [&](const Staging& of) {
-      return of.mover == Mover::absent || of.mover == Mover::sums ||
+      return of.mover == Mover::absent ||
              (of.mover == Mover::spans && of.aligned_quads &&
               (of.type == type || of.type == DType::f32 || of.type == DType::boolean));
     };
     const Staging& first = plan_.operands[0];
     const bool loads =
         first.mover == Mover::spans && tree.interleaved && (first.aligned_quads || (traits_.written & 1) == 0);
-    const bool fits = tree.lanes == kWarp && tree.run <= held_columns(traits_.held_bytes, size_of(type)) &&
+    const bool fits = (type != DType::f32 || traits_.holds_f32) && tree.lanes == kWarp &&
+                      tree.run <= held_columns(traits_.held_bytes, size_of(type)) &&
                       tree.segments <= most_held_segments();
-    return traits_.compute_width == sizeof(float) && loads && fits &&
+    return traits_.compute_width == sizeof(float) && traits_.summed == 0 && loads && fits &&
            std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain) &&
-           (traits_.summed != 0 || tree.run * streamed_width() <= kMostStreamedRun);
+           tree.run * streamed_width() <= kMostStreamedRun;
   }
 
   void hold() {
@@ -172,18 +190,16 @@ class Planner {
     int64_t slices = traits_.reductions == 0 ? ceil_div<int64_t>(segments, kBlockThreads / kWarp) : 1;
     const auto wants_more_blocks = [&] {
       const int64_t threads = ceil_div(segments, slices) * kWarp;
-      if (threads > device_.max_threads) return true;
-      if (rows_ * slices < device_.multiprocessors) return threads > scaled(kSparseHeldThreads);
+      if (threads > most_threads()) return true;
+      if (cooperates_ || rows_ * slices < device_.multiprocessors) return threads > scaled(kSparseHeldThreads);
       if (rows_ * slices < 4 * device_.multiprocessors) return threads > scaled(kHeldThreads);
       return threads > scaled(kHeldThreads) && slices < kBusyHeldCluster;
     };
-    while (traits_.reductions > 0 && traits_.summed == 0 && slices < device_.max_cluster && wants_more_blocks())
-      slices *= 2;
+    while (traits_.reductions > 0 && slices < most_sharing_ && wants_more_blocks()) slices *= 2;
     plan_.held = true;
     plan_.row_teams = static_cast<int>(ceil_div(segments, slices));
     const int row_threads = plan_.row_teams * plan_.tree.lanes;
-    const int threads = keeps_sums() ? scaled(kHeldSummingThreads) : kBlockThreads;
-    plan_.rows_at_once = slices > 1 ? 1 : std::max(1, threads / row_threads);
+    plan_.rows_at_once = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);
   }
@@ -191,7 +207,7 @@ class Planner {
   void stage() {
     const int64_t segments = plan_.tree.segments;
     const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
-                       (try_staging(2 * kSectorBytes, scaled(kSliceBytes)) ||
+                       (try_staging(2 * kSectorBytes, scaled(slice_bytes())) ||
                         try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
     const bool splits_freely = traits_.written == 0 && traits_.reductions == 1 &&
                                rows_ * job_.columns >= kLeastSplit &&
@@ -212,7 +228,9 @@ class Planner {
     plan_.slices = slices;
     plan_.slice_segments = static_cast<int>(ceil_div(plan_.tree.segments, slices));
     const bool shared = plan_.row_teams != 1 || plan_.tree.segments > plan_.tree.lanes;
-    plan_.driver = slices > 1                          ? split ? RowDriver::split : RowDriver::cluster
+    plan_.driver = slices > 1                          ? split         ? RowDriver::split
+                                                         : cooperates_ ? RowDriver::cooperative
+                                                                       : RowDriver::cluster
                    : plan_.tree.segments > 1 && shared ? RowDriver::block
                    : job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float) &&
                            traits_.short_rows
@@ -226,7 +244,7 @@ class Planner {
   /// Takes the widest tile, and then the smallest cluster, whose slices fit.
   bool try_staging(int least_run, int most_bytes) {
     for (int rows = rows_for_runs_of(kWidestRun); rows >= rows_for_runs_of(least_run); rows /= 2) {
-      for (int blocks = 1; blocks <= device_.max_cluster; blocks *= 2) {
+      for (int blocks = 1; blocks <= most_sharing_; blocks *= 2) {
         if (shape(rows, blocks, false) > most_bytes) continue;
         // With few rows, more blocks shorten the wait for each.
         const auto is_sparse = [&] {
@@ -235,7 +253,7 @@ class Planner {
                  plan_.slice_segments >
                      (grid < device_.multiprocessors ? kSpreadSegments / 2 : kSpreadSegments);
         };
-        while (blocks < device_.max_cluster && is_sparse()) shape(rows, blocks *= 2, false);
+        while (blocks < most_sharing_ && is_sparse()) shape(rows, blocks *= 2, false);
         return true;
       }
     }
@@ -245,7 +263,7 @@ class Planner {
   void cut_into_slices() {
     const int64_t segments = plan_.tree.segments;
     int rows = rows_for_runs_of(kWidestRun);
-    while (shape(rows, segments, true) > kSliceBytes && rows > 1) rows /= 2;
+    while (shape(rows, segments, true) > slice_bytes() && rows > 1) rows /= 2;
     const int64_t longest =
         std::max(1, scaled(kBlockThreads / kWarp * bytes_per_warp()) / plan_.grid.shared_bytes);
     if (segments > 1 && longest > 1) shape(rows, ceil_div(segments, longest), true);
@@ -271,10 +289,9 @@ class Planner {
     const int lanes = plan_.tree.lanes;
     const int segments = plan_.slice_segments;
     const int runs = runs_per_thread();
-    const int most_threads = std::min(device_.max_threads, most_row_threads(traits_.compute_width));
     // A skewed tile is computed in whole groups of four rows, so that each turn lies a fixed distance on.
     const int group = across_width_ != 0 ? kQuad : 1;
-    const int most_teams = lanes < kWarp ? 1 : std::max(1, most_threads / kWarp / group);
+    const int most_teams = lanes < kWarp ? 1 : std::max(1, most_threads() / kWarp / group);
     // Threads that take several rows in turn, and not several segments, need fewer sums.
     const int teams = std::min(most_teams, keeps_sums() ? segments : ceil_div(segments, runs));
     plan_.row_teams = ceil_div(segments, ceil_div(segments, teams));
@@ -282,20 +299,23 @@ class Planner {
     const int turns = std::max(1, runs / ceil_div(segments, plan_.row_teams));
     const int least = (plan_.slices > 1 ? kWarp : kBlockThreads) / row_threads;
     const int wanted =
-        power_of_two(ceil_div(plan_.tile_rows, turns), 1, std::max(1, most_threads / 2 / row_threads));
+        power_of_two(ceil_div(plan_.tile_rows, turns), 1, std::max(1, most_threads() / 2 / row_threads));
     plan_.rows_at_once = round_up(std::max(least, wanted), group);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     if (plan_.slices > 1) return;
 
     int rows = std::max(plan_.tile_rows, plan_.rows_at_once * turns);
     const int fitting = plan_.tile_rows;
-    while (shape(rows, 1, false) > kSliceBytes && rows > fitting) rows = std::max(fitting, rows / 2);
+    while (shape(rows, 1, false) > slice_bytes() && rows > fitting) rows = std::max(fitting, rows / 2);
   }
 
   const RowJob& job_;
   const RowTraits& traits_;
   const DeviceInfo& device_;
   int64_t rows_;
+  bool cooperates_;
+  /// The most blocks that exchange the states of a row.
+  int most_sharing_;
   /// The element width of the first operand that runs along the rows; 0 if none does.
   int across_width_ = 0;
   RowPlan plan_{};
@@ -307,11 +327,16 @@ RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& 
   // An empty row still has statistics, and only the teams' drivers can do without a column.
   RowJob planned = job;
   if (job.columns == 0) planned.columns = kWarp;
-  return Planner(planned, traits, device).plan();
+  const RowPlan plan = Planner(planned, traits, device, false).plan();
+  if (device.has_hopper_features() || traits.reductions == 0 || traits.summed != 0) return plan;
+  // Cooperation costs a second launch, to clear counters. It pays where rows would be read twice, and where a
+  // lone block would leave the memory idle while it computes.
+  const bool is_lone = resident_blocks(plan.grid, traits, device) == 1 && plan.tasks > device.multiprocessors;
+  return plan.driver == RowDriver::split || is_lone ? Planner(planned, traits, device, true).plan() : plan;
 }
 
 std::ostream& operator<<(std::ostream& stream, const RowPlan& plan) {
-  constexpr const char* kDrivers[] = {"thread", "warp", "block", "cluster", "split"};
+  constexpr const char* kDrivers[] = {"thread", "warp", "block", "cluster", "cooperative", "split"};
   constexpr const char* kMovers[] = {"absent", "spans", "transpose", "strided", "sums"};
   stream << kDrivers[static_cast<int>(plan.driver)] << (plan.held ? ", held: " : ", staged: ")
          << plan.tree.segments << " segments of " << plan.tree.lanes << " lanes by " << plan.tree.run

@@ -18,11 +18,12 @@ inline constexpr int kTileHeaderBytes = 256;
 inline constexpr int kLongestHeldRow = 1 << 30;
 
 enum class RowDriver : int {
-  thread,   // a thread holds a short row in a few registers
-  warp,     // a team of a warp's lanes holds a row
-  block,    // several teams share a row
-  cluster,  // several blocks share a row, and exchange their segments' states
-  split,    // the blocks of a row do not meet, so it is read again for each pass
+  thread,       // a thread holds a short row in a few registers
+  warp,         // a team of a warp's lanes holds a row
+  block,        // several teams share a row
+  cluster,      // several blocks share a row, and exchange their segments' states
+  cooperative,  // the same where there are no clusters, through global memory
+  split,        // the blocks of a row do not meet, so it is read again for each pass
 };
 
 enum class Mover : int {
@@ -87,7 +88,8 @@ struct RowPlan {
   /// Rows that are computed side by side add to separate sums of columns. There are so many sets.
   int sum_rows;
   Staging operands[kMaxRowOperands];
-  /// The slices of all tiles. A block takes one, unless it keeps sums: then it takes every grid.blocks-th.
+  /// The slices of all tiles. A block takes one, unless it keeps sums or is cooperative: then it takes every
+  /// grid.blocks-th.
   int64_t tasks;
   /// A bit for each operand that a block prefetches to L2, for the block that comes so many later.
   unsigned prefetched;
@@ -96,8 +98,11 @@ struct RowPlan {
   Grid grid;
 };
 
-/// In f64 a thread needs twice the registers.
-constexpr int most_row_threads(int compute_width) { return 4096 / compute_width; }
+/// The threads that a multiprocessor's registers hold. An H100 needs 1024 to keep its memory busy, and the
+/// kernels are trimmed to fit; the code of other architectures would spill.
+constexpr int resident_row_threads(int compute_width, int architecture) {
+  return compute_width == sizeof(double) ? 512 : architecture == kHopper ? 1024 : 768;
+}
 
 /// The most states that one team joins. A longer row's are joined in several levels.
 constexpr int joined_at_once(const DeviceInfo& device) { return 2 * device.max_threads; }

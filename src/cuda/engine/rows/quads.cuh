@@ -3,16 +3,11 @@
 // Moves a lane's run of quads between registers and a row of any alignment. Memory is accessed in aligned
 // quads, and a team's lanes pass each other the elements by which the row is off.
 
+#include "cuda/device/index.cuh"
 #include "cuda/engine/reduce/reduce.cuh"
 #include "cuda/engine/rows/tree.h"
 
 namespace eaves::cuda {
-
-/// The same number, of which the compiler knows nothing.
-EAVES_DEVICE int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
 
 /// Where a lane's quads lie in a segment.
 struct QuadWalk {

@@ -57,7 +57,28 @@ void reduce_split_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
 template <class Op>
 void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
   using State = Op::State;
+  const Grid& grid = args.launch.grid;
+  auto* kernel = stage_rows<Op>;
+  if constexpr (std::is_same_v<typename Op::C, float> && Op::kSummed == 0) {
+    if (args.launch.held) {
+      const DType type = args.launch.operands[0].type;
+      const auto holder = []<class T>(std::type_identity<T>) { return hold_rows<Op, T>; };
+      if constexpr (Op::kHoldsF32) {
+        kernel = with_type<f16, bf16, float>(type, holder);
+      } else {
+        kernel = with_type<f16, bf16>(type, holder);
+      }
+    }
+  }
   if constexpr (Op::kReductions > 0) {
+    if (args.launch.driver == RowDriver::cooperative) {
+      const int64_t counters = grid.blocks / grid.cluster * kLineBytes;
+      const Scratch scratch(queue, counters + rows * Op::kReductions * args.launch.segments * sizeof(State));
+      scratch.clear(counters);
+      args.arrivals = scratch.as<uint32_t>();
+      args.segment_states = reinterpret_cast<State*>(scratch.as<std::byte>() + counters);
+      return launch(kernel, grid, queue, args);
+    }
     if (args.launch.driver == RowDriver::split) {
       // The levels of joins above the segments' states take under a 32nd as many again.
       const Scratch scratch(queue,
@@ -66,42 +87,28 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
       args.segment_states = scratch.as<State>() + rows * Op::kReductions;
       reduce_split_rows(args, rows, queue);
       if constexpr (Op::kWritten == 0) args.launch.finish_without_columns();
-      return launch(stage_rows<Op>, args.launch.grid, queue, args);
+      return launch(kernel, grid, queue, args);
     }
   }
-  launch(stage_rows<Op>, args.launch.grid, queue, args);
+  launch(kernel, grid, queue, args);
 }
 
 template <class Op>
 void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   using C = Op::C;
-  const RowTraits traits{kWidth<C>,         Op::kReductions, kWidth<typename Op::State>,
-                         Op::kRunBytes,     Op::kRead,       Op::kWritten,
-                         Op::kSummed,       Op::kShortRows,  Op::kHeldBytes,
-                         Op::kHoldsLongRows};
-  const RowPlan plan = plan_rows(job, traits, queue.info());
-  RowArgs<Op> args{op, 0, nullptr, nullptr, RowLaunch(job, plan)};
-  const auto launch_all = [&] {
-    if constexpr (std::is_same_v<C, float>) {
-      if (plan.held) {
-        return with_type<f16, bf16, float>(job.operands[0].type, [&]<class T>(std::type_identity<T>) {
-          launch(hold_rows<Op, T>, plan.grid, queue, args);
-        });
-      }
-    }
-    launch_rows(args, job.rows.count(), queue);
-  };
-  if constexpr (Op::kSummed == 0) {
-    launch_all();
-  } else {
-    if constexpr (std::is_same_v<C, float>) {
-      if (const auto summing = plan_summing(job, traits, Op::kShared, queue.info()))
-        return run_summing(op, job, *summing, queue);
-    }
-    const PartialSums sums(job, plan, dtype_of<C>, args.launch.data, queue);
-    launch_all();
-    sums.join();
+  const RowTraits traits{kWidth<C>,          Op::kReductions, kWidth<typename Op::State>,
+                         Op::kRunBytes,      Op::kRead,       Op::kWritten,
+                         Op::kSummed,        Op::kShortRows,  Op::kHeldBytes,
+                         Op::kHoldsLongRows, Op::kHoldsF32};
+  if constexpr (Op::kSummed != 0 && std::is_same_v<C, float>) {
+    if (const auto summing = plan_summing(job, traits, Op::kShared, queue.info()))
+      return run_summing(op, job, *summing, queue);
   }
+  const RowPlan plan = plan_rows(job, traits, queue.info());
+  RowArgs<Op> args{op, 0, nullptr, nullptr, nullptr, RowLaunch(job, plan)};
+  const PartialSums sums(job, plan, dtype_of<C>, args.launch.data, queue);
+  launch_rows(args, job.rows.count(), queue);
+  sums.join();
 }
 
 }  // namespace eaves::cuda

@@ -3,8 +3,8 @@
 // The kernel that takes any job. It stages a tile of rows in shared memory, computes there, and writes the tile
 // out.
 
+#include "cuda/engine/rows/cooperative.cuh"
 #include "cuda/engine/rows/movers.cuh"
-#include "cuda/engine/rows/op.cuh"
 
 namespace eaves::cuda {
 
@@ -153,6 +153,10 @@ class TileWork {
       return;
     }
     const int earlier = Tile::of_block().place.slice * launch_.slice_segments;
+    if (is_cooperative(args_)) {
+      if (member() == 0) exchanged_states(args_, place, round)[earlier + segment] = state;
+      return;
+    }
     if (args_.row_states != nullptr) {
       if (member() == 0)
         args_.segment_states[place.number() * launch_.tree.segments + earlier + segment] = state;
@@ -165,6 +169,10 @@ class TileWork {
   }
 
   [[nodiscard]] EAVES_DEVICE State gathered(int round, const RowPlace& place) const {
+    if (is_cooperative(args_)) {
+      await_states(args_);
+      return lane_share(exchanged_states(args_, place, round), launch_.segments, member(), launch_.tree.lanes);
+    }
     if (launch_.grid.cluster > 1) {
       cluster_sync();
     } else {
@@ -250,9 +258,9 @@ EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
 }
 
 template <class Op>
-__global__ void __launch_bounds__(most_row_threads(kWidth<typename Op::C>))
+__global__ void __launch_bounds__(resident_row_threads(kWidth<typename Op::C>, kArchitecture), 1)
     stage_rows(const __grid_constant__ RowArgs<Op> args) {
-  if constexpr (Op::kSummed == 0) {
+  if constexpr (Op::kSummed == 0 && kArchitecture >= kHopper) {
     run_task(args, static_cast<int>(block_index()), true);
   } else {
     clear_sums<typename Op::C, Op::kSummed>(args.launch);

@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(kSummingThreads) sum_rows(const __grid_constan
 
 template <class Op>
 void run_summing(const Op& op, const RowJob& job, const RowPlan& plan, const Queue& queue) {
-  RowArgs<Op> args{op, 0, nullptr, nullptr, RowLaunch(job, plan)};
+  RowArgs<Op> args{op, 0, nullptr, nullptr, nullptr, RowLaunch(job, plan)};
   const PartialSums sums(job, plan, DType::f32, args.launch.data, queue);
   with_type<f16, bf16, float>(job.operands[0].type, [&]<class T>(std::type_identity<T>) {
     launch(args.launch.all_aligned != 0 ? sum_rows<Op, T, true> : sum_rows<Op, T, false>, plan.grid, queue,

@@ -16,6 +16,9 @@
 
 namespace eaves::cuda {
 
+/// The oldest, whose code includes the others'. The emulated device chooses what runs.
+inline constexpr int kArchitecture = 80;
+
 template <class Args>
 void launch(void (*kernel)(Args), const Grid& grid, const Queue& queue, const Args& args) {
   emulator::launch(grid, queue, [&] { kernel(args); });
@@ -62,6 +65,13 @@ inline void cluster_sync() {
   cluster_wait();
 }
 
+inline void cooperative_sync(std::uint32_t* arrivals, int blocks) {
+  if (threadIdx.x == 0) ++*arrivals;
+  cluster_sync();
+  if (*arrivals % blocks != 0) emulator::fail("a counter of arrivals that is shared, or did not start at zero");
+  cluster_sync();
+}
+
 template <class T>
 T* in_cluster_block(T* shared, int rank) {
   return static_cast<T*>(emulator::map_to_block(shared, rank));
@@ -71,18 +81,6 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 inline float max_or_nan(float a, float b) {
   return std::isunordered(a, b) ? std::numeric_limits<float>::quiet_NaN() : std::max(a, b);
-}
-
-// Not inlined, because every unrolled loop of every kernel would hold many copies.
-template <class T>
-[[gnu::noinline, gnu::const]] std::array<float, 2> widen_pair(std::uint32_t bits) {
-  using Bits = decltype(T::bits);
-  return {to_compute(T{static_cast<Bits>(bits)}), to_compute(T{static_cast<Bits>(bits >> 8 * sizeof(T))})};
-}
-
-template <class T>
-[[gnu::noinline, gnu::const]] std::uint32_t narrow_pair(float low, float high) {
-  return round_to<T>(low).bits | std::uint32_t{round_to<T>(high).bits} << 8 * sizeof(T);
 }
 
 }  // namespace eaves::cuda

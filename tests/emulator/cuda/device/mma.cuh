@@ -50,10 +50,4 @@ class Mailbox {
   std::int64_t bytes_;
 };
 
-template <class Fp8>
-std::uint32_t fp8_pair_to_f16(std::uint32_t bits) {
-  const auto [low, high] = widen_pair<Fp8>(bits);
-  return narrow_pair<f16>(low, high);
-}
-
 }  // namespace eaves::cuda
