@@ -12,8 +12,9 @@ add_test(NAME blas.fork COMMAND blas_fork_test)
 add_test(NAME blas.exports COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:eaves_blas> -DNM=${CMAKE_NM}
                                    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
 
-# Netlib's own testers, from Debian's libblas-test. A sanitizer's runtime cannot be preloaded into them.
-if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+# Netlib's own testers, from Debian's libblas-test. They are the host's programs, and a sanitizer's runtime
+# cannot be preloaded into them.
+if(CMAKE_CROSSCOMPILING OR CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   return()
 endif()
 find_path(EAVES_BLAS_TESTERS xblat1s PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/blas)
