@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Usage: wheel.sh [PYTHON]
-# Builds a manylinux wheel for that Python into dist/. It needs micromamba, and nvcc unless CUDAARCHS is empty.
+# Usage: wheel.sh [PYTHON [FOLDER]]
+# Builds a manylinux wheel for that Python into FOLDER, or dist/. It needs micromamba, and nvcc unless
+# CUDAARCHS is empty.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -27,4 +28,4 @@ pip wheel --no-deps --no-build-isolation --wheel-dir "$build/raw" . \
   --config-settings cmake.define.CMAKE_PROJECT_eaves_INCLUDE="$PWD/packaging/manylinux.cmake" \
   --config-settings cmake.define.EAVES_CUDA="$([[ -n $architectures ]] && echo ON || echo OFF)" \
   --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="$architectures"
-auditwheel repair --plat "$platform" --only-plat --wheel-dir dist "$build"/raw/*.whl
+auditwheel repair --plat "$platform" --only-plat --wheel-dir "${2:-dist}" "$build"/raw/*.whl
