@@ -222,20 +222,23 @@ class Planner {
     return across_width_ == 0 ? 1 : power_of_two(job_.rows.inner_size(), 1, bytes / across_width_);
   }
 
+  [[nodiscard]] RowDriver driver(bool split) const {
+    if (plan_.slices > 1) {
+      if (split) return RowDriver::split;
+      return cooperates_ ? RowDriver::cooperative : RowDriver::cluster;
+    }
+    const bool shared = plan_.row_teams != 1 || plan_.tree.segments > plan_.tree.lanes;
+    if (plan_.tree.segments > 1 && shared) return RowDriver::block;
+    const bool is_short = job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float);
+    return is_short && traits_.short_rows ? RowDriver::thread : RowDriver::warp;
+  }
+
   /// Adopts a tile, and returns the shared memory that it needs.
   int64_t shape(int rows, int64_t slices, bool split) {
     plan_.tile_rows = rows;
     plan_.slices = slices;
     plan_.slice_segments = static_cast<int>(ceil_div(plan_.tree.segments, slices));
-    const bool shared = plan_.row_teams != 1 || plan_.tree.segments > plan_.tree.lanes;
-    plan_.driver = slices > 1                          ? split         ? RowDriver::split
-                                                         : cooperates_ ? RowDriver::cooperative
-                                                                       : RowDriver::cluster
-                   : plan_.tree.segments > 1 && shared ? RowDriver::block
-                   : job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float) &&
-                           traits_.short_rows
-                       ? RowDriver::thread
-                       : RowDriver::warp;
+    plan_.driver = driver(split);
     const int64_t bytes = lay_out_tile(job_, traits_, plan_);
     plan_.grid.shared_bytes = static_cast<int>(bytes);
     return bytes;
