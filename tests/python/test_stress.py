@@ -1,12 +1,13 @@
 """Threads, forks, failed allocations and long runs."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -82,8 +83,8 @@ def test_no_reference_is_kept(case):
     assert [sys.getrefcount(x) for x in arrays_in(arguments)] == before
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_is_flat(place):
+def memory_growth(place):
+    """The bytes that 100,000 calls add to this process, and to its GPU."""
     x, counts = place.put([torch.randn(4, 8), torch.ones(4, dtype=torch.int64)])
     row = x[0]
 
@@ -101,5 +102,13 @@ def test_memory_is_flat(place):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     settled, on_gpu = resident_after(1000), torch.cuda.memory_allocated()
-    assert resident_after(20_000) - settled < 500_000  # 5 bytes a call
-    assert torch.cuda.memory_allocated() <= on_gpu
+    return resident_after(20_000) - settled, torch.cuda.memory_allocated() - on_gpu
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_flat(place):
+    # In this process, the threads and the heap that other tests left behind would count too.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        resident, on_gpu = fresh.submit(memory_growth, place).result()
+    assert resident < 500_000  # 5 bytes a call
+    assert on_gpu <= 0
