@@ -197,7 +197,7 @@ inline HWY_NOINLINE void map_patches(const MapProblem& problem, const Kernel& ke
     bytes += std::max<int64_t>(width, sizeof(float));
     direct = direct && column == 1 && problem[array].type == kernel.type(array);
     repeats = repeats && (row == 0 || row == whole.columns);
-    transposed = transposed || (row != 0 && std::abs(row) < std::abs(column));
+    transposed = transposed || Strides{row, column}.transposed();
   }
   direct = direct && !repeats;
   const int64_t room = (direct ? kSpanBytes : kPatchBytes) / width;

@@ -22,6 +22,9 @@ struct Extent {
 struct Strides {
   int64_t row;
   int64_t column;
+
+  /// Whether a column's elements lie closer than a row's.
+  [[nodiscard]] bool transposed() const { return row != 0 && std::abs(row) < std::abs(column); }
 };
 
 /// How many bytes ahead to prefetch from each of several runs that are visited in turn.

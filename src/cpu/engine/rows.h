@@ -66,21 +66,20 @@ struct TileWork {
   }
 };
 
-/// How rows of some length, whose main array has these strides, are cut into batches of rows and those
-/// into tiles.
+/// How rows of some length are cut into batches of rows, and those into tiles.
 template <class C, int Arrays>
 class RowTiling {
  public:
-  /// `columns` is at least 1. The kernel uses so many of TileWork's `buffers`.
-  RowTiling(const Axes<Arrays>& rows, int64_t columns, Strides strides, int buffers = 2)
+  /// `columns` is at least 1. Of the `matrices`, the main one is first. The kernel uses so many of TileWork's
+  /// `buffers`.
+  RowTiling(const Axes<Arrays>& rows, int64_t columns, std::initializer_list<Strides> matrices, int buffers = 2)
       : batches_(rows), run_(rows.inner_size()), columns_(columns), buffers_(buffers) {
     // A tile of 8 KiB stays in L1 with its neighbours. One of 128 KiB, in L2, still beats reading twice.
     constexpr int64_t kSmall = (8 << 10) / kBytes<C>;
     constexpr int64_t kLarge = (128 << 10) / kBytes<C>;
     constexpr int64_t kRowsAcross = 64;
-    const bool neighbours = strides.row != 0 && std::abs(strides.row) < std::abs(strides.column);
     // The direction sets the order of a sum, so for rows of unit stride it follows their length alone.
-    across_ = neighbours ? run_ >= kLanes<C> / 2 : columns < 2 * kLanes<C>;
+    across_ = matrices.begin()->transposed() ? run_ >= kLanes<C> / 2 : columns < 2 * kLanes<C>;
     if (across_) {
       shape_.rows =
           std::min(run_, std::clamp(kSmall / columns / kRowsAcross * kRowsAcross, kRowsAcross, kMostTileRows));
@@ -90,7 +89,11 @@ class RowTiling {
     } else {
       shape_.columns = columns <= kLarge ? columns : kSmall;
       pitch_ = round_up(shape_.columns, kLanes<C>);
-      shape_.rows = std::min(run_, std::clamp<int64_t>(kSmall / pitch_, 1, kMostTileRows));
+      // With fewer rows, a transposed matrix would use little of each line that it fetches.
+      const int64_t least_rows = std::ranges::any_of(matrices, &Strides::transposed)
+                                     ? std::clamp<int64_t>(4 * kLarge / pitch_, 16, 32)
+                                     : 1;
+      shape_.rows = std::min(run_, std::clamp(kSmall / pitch_, least_rows, kMostTileRows));
     }
     cut_into_blocks(batches_, batches_.rank - 1, shape_.rows);
   }

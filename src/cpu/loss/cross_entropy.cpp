@@ -25,7 +25,7 @@ class CrossEntropy {
         inverse_columns_(static_cast<C>(1 / static_cast<double>(problem.columns))) {}
 
   void run() const {
-    RowEngine(RowTiling<C, 5>(problem_.rows, problem_.columns, strides(kLogits)), *this,
+    RowEngine(RowTiling<C, 5>(problem_.rows, problem_.columns, {strides(kLogits), strides(kGradient)}), *this,
               problem_.gradient != nullptr)
         .run();
   }

@@ -27,7 +27,9 @@ class NormBackward : public MergesMoments<C> {
         offset_(static_cast<C>(problem.weight_offset)) {}
 
   void run() const {
-    SummingRowEngine(RowTiling<C, 3>(problem_.rows, problem_.columns, strides(kX), 3), *this).run();
+    SummingRowEngine(
+        RowTiling<C, 3>(problem_.rows, problem_.columns, {strides(kX), strides(kDy), strides(kDx)}, 3), *this)
+        .run();
   }
 
   void measure(Work& work, Statistics<C> statistics) const {

@@ -19,7 +19,10 @@ class NormArrays {
   explicit NormArrays(const NormProblem& problem) : problem_(problem) {}
 
   [[nodiscard]] RowTiling<C, 3> tiling() const {
-    return {problem_.rows, problem_.columns, strides(kX), problem_.centred ? 4 : 3};
+    return {problem_.rows,
+            problem_.columns,
+            {strides(kX), strides(kResidual), strides(kOut)},
+            problem_.centred ? 4 : 3};
   }
 
   void add_to_residual(Work& work) const {

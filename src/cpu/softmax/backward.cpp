@@ -62,7 +62,9 @@ class Backward : public MergesSums<C> {
   explicit Backward(const SoftmaxBackwardProblem& problem) : problem_(problem) {}
 
   void run() const {
-    RowEngine(RowTiling<C, 3>(problem_.rows, problem_.columns, strides(kY)), *this, true).run();
+    RowEngine(RowTiling<C, 3>(problem_.rows, problem_.columns, {strides(kY), strides(kDy), strides(kOut)}),
+              *this, true)
+        .run();
   }
 
   void measure(Work& work, Statistics<C> statistics) const {

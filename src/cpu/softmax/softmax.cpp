@@ -19,10 +19,12 @@ class Softmax : public MergesExponentials<C> {
   explicit Softmax(const SoftmaxProblem& problem)
       : problem_(problem),
         x_strides_{problem.rows.inner_stride(kX), problem.x_column_stride},
-        out_strides_{problem.rows.inner_stride(kOut), problem.out_column_stride} {}
+        out_strides_{problem.rows.inner_stride(kOut), problem.out_column_stride},
+        mask_strides_{problem.rows.inner_stride(kMask), problem.scoring.mask_column_stride} {}
 
   void run() const {
-    const RowTiling<C, 5> tiling(problem_.rows, std::max<int64_t>(problem_.columns, 1), x_strides_);
+    const RowTiling<C, 5> tiling(problem_.rows, std::max<int64_t>(problem_.columns, 1),
+                                 {x_strides_, out_strides_, mask_strides_});
     RowEngine(tiling, *this, problem_.form != SoftmaxForm::logsumexp).run();
   }
 
@@ -145,8 +147,7 @@ class Softmax : public MergesExponentials<C> {
     seen.read(x_of(work), x_strides_, values);
     const auto scale = static_cast<C>(scoring.scale);
     if (scoring.mask.data != nullptr) {
-      const C* masks = work.others.read_once(seen, advance(scoring.mask, work.offsets[kMask]),
-                                             {problem_.rows.inner_stride(kMask), scoring.mask_column_stride});
+      const C* masks = work.others.read_once(seen, advance(scoring.mask, work.offsets[kMask]), mask_strides_);
       seen.for_each([=](auto spot) {
         const Vec<C> mask = spot.get(masks);
         const Vec<C> sum = hn::MulAdd(spot.get(values), splat(scale), mask);
@@ -170,6 +171,7 @@ class Softmax : public MergesExponentials<C> {
   const SoftmaxProblem& problem_;
   Strides x_strides_;
   Strides out_strides_;
+  Strides mask_strides_;
 };
 
 }  // namespace

@@ -34,7 +34,7 @@ class Partials : public MergesExponentials<C> {
     x_strides_ = {rows_.inner_stride(kX), problem.x_column_stride};
   }
 
-  void run() const { RowEngine(RowTiling<C, 3>(rows_, columns_, x_strides_), *this, false).run(); }
+  void run() const { RowEngine(RowTiling<C, 3>(rows_, columns_, {x_strides_}), *this, false).run(); }
 
   void measure(Work& work, Statistics<C> statistics) const {
     const Input x = advance(problem_.x, start_[kX] + work.offsets[kX]);
@@ -88,7 +88,8 @@ class Finalize : public MergesExponentials<C> {
         total_strides_{problem.rows.inner_stride(kTotal), problem.total_tile_stride} {}
 
   void run() const {
-    RowEngine(RowTiling<C, 4>(problem_.rows, std::max<int64_t>(problem_.tiles, 1), peak_strides_), *this, false)
+    RowEngine(RowTiling<C, 4>(problem_.rows, std::max<int64_t>(problem_.tiles, 1), {peak_strides_}), *this,
+              false)
         .run();
   }
 
@@ -142,29 +143,30 @@ void apply(const SoftmaxApplyProblem& problem) {
   const Axes<4>& rows = problem.rows;
   const Strides x_strides{rows.inner_stride(kX), problem.x_column_stride};
   const Strides out_strides{rows.inner_stride(kOut), problem.out_column_stride};
-  RowTiling<C, 4>(rows, problem.columns, x_strides).for_each_tile([&](TileWork<C, 4>& work, int64_t /*batch*/) {
-    const Tile<C>& tile = work.tile;
-    alignas(kLineBytes) C peaks[kMostTileRows];
-    alignas(kLineBytes) C inverses[kMostTileRows];
-    widen(advance(problem.peak, work.offsets[kPeak]), rows.inner_stride(kPeak), tile.extent.rows, peaks);
-    widen(advance(problem.inverse, work.offsets[kInverse]), rows.inner_stride(kInverse), tile.extent.rows,
-          inverses);
-    const Input x = advance(problem.x, work.offsets[kX]);
-    const Output out = advance(problem.out, work.offsets[kOut]);
-    C* values = work.values.data();
-    tile.read(x, x_strides, values);
-    const Upcoming next = work.next_tile(x, x_strides);
-    const Upcoming results = tile.upcoming(as_input(out), out_strides);
-    tile.for_each(
-        [=, peak = &peaks[0], inverse = &inverses[0], scale = static_cast<C>(problem.scale)](auto spot) {
+  RowTiling<C, 4>(rows, problem.columns, {x_strides, out_strides})
+      .for_each_tile([&](TileWork<C, 4>& work, int64_t /*batch*/) {
+        const Tile<C>& tile = work.tile;
+        alignas(kLineBytes) C peaks[kMostTileRows];
+        alignas(kLineBytes) C inverses[kMostTileRows];
+        widen(advance(problem.peak, work.offsets[kPeak]), rows.inner_stride(kPeak), tile.extent.rows, peaks);
+        widen(advance(problem.inverse, work.offsets[kInverse]), rows.inner_stride(kInverse), tile.extent.rows,
+              inverses);
+        const Input x = advance(problem.x, work.offsets[kX]);
+        const Output out = advance(problem.out, work.offsets[kOut]);
+        C* values = work.values.data();
+        tile.read(x, x_strides, values);
+        const Upcoming next = work.next_tile(x, x_strides);
+        const Upcoming results = tile.upcoming(as_input(out), out_strides);
+        tile.for_each([=, peak = &peaks[0], inverse = &inverses[0],
+                       scale = static_cast<C>(problem.scale)](auto spot) {
           spot.fetch(next);
           spot.fetch(results);
           const Vec<C> exponential = exp(hn::Sub(hn::Mul(spot.get(values), splat(scale)), spot.of_row(peak)));
           const auto hidden = hn::Eq(spot.of_row(peak), splat(-kInfinity<C>));
           spot.set(values, hn::IfThenZeroElse(hidden, hn::Mul(exponential, spot.of_row(inverse))));
         });
-    tile.write(values, out, out_strides);
-  });
+        tile.write(values, out, out_strides);
+      });
 }
 
 /// One group, as a problem of its own.
