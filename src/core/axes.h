@@ -26,14 +26,19 @@ void add_axis(Axes<Arrays>& axes, int64_t size, const PerArray<Arrays>& strides)
   if (size != 1) push_axis(axes, size, strides);
 }
 
+template <int Arrays>
+void swap_axes(Axes<Arrays>& axes, int first, int second) {
+  std::swap(axes.size[first], axes.size[second]);
+  for (auto& strides : axes.stride) std::swap(strides[first], strides[second]);
+}
+
 /// Puts the axes in the order of one array's memory. Ties keep their order.
 template <int Arrays>
 void sort_axes(Axes<Arrays>& axes, int key) {
   for (int next = 1; next < axes.rank; ++next) {
     for (int axis = next; axis > 0 && std::abs(axes.stride[key][axis - 1]) < std::abs(axes.stride[key][axis]);
          --axis) {
-      std::swap(axes.size[axis - 1], axes.size[axis]);
-      for (auto& strides : axes.stride) std::swap(strides[axis - 1], strides[axis]);
+      swap_axes(axes, axis - 1, axis);
     }
   }
 }

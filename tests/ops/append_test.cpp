@@ -87,6 +87,22 @@ TEST(AppendKv, MatchesTheReference) {
   });
 }
 
+TEST(AppendKv, TakesTransposedTokens) {
+  for_cases(12, [](Case& c) {
+    const int64_t tokens = c.integer(30, 100);
+    const int64_t heads = c.extent(3);
+    const int64_t features = c.pick({24, 64, 70});
+    const auto [k_type, v_type] = draw_cache_types(c, bf16);
+    const Shape order = c.permutation(7 * 16);
+    const Appending a{.k = c.input("k transposed", bf16, {heads, features, tokens}).permuted({2, 0, 1}),
+                      .v = c.input("v transposed", bf16, {features, heads, tokens}).permuted({2, 1, 0}),
+                      .k_cache = Cache::draw(c, "k_cache", k_type, bf16, {7, 16, heads, features}),
+                      .v_cache = Cache::draw(c, "v_cache", v_type, bf16, {7, 16, heads, features}),
+                      .slots = c.given("slots", i32, {tokens}, {order.begin(), order.begin() + tokens})};
+    expect_appended(c, a, exactly(a.k), appending(a));
+  });
+}
+
 TEST(RopeAppend, MatchesTheReference) {
   for_cases(200, [](Case& c) {
     const Appending a = draw_appending(c);

@@ -110,6 +110,20 @@ TEST(MergeAttention, JoinsAStack) {
   });
 }
 
+TEST(MergeAttention, JoinsTransposedParts) {
+  for_cases(12, [](Case& c) {
+    const DType type = c.pick(kFloats);
+    const Shape shape{c.integer(50, 140), c.extent(3), c.pick({24, 64, 70})};
+    std::vector<Part> parts;
+    for (int64_t p = c.extent(3); p > 0; --p) {
+      parts.push_back({c.in_out("value transposed", type, {shape[1], shape[2], shape[0]}).permuted({2, 0, 1}),
+                       c.in_out("lse", compute_type(type), without(shape, -1))});
+    }
+    const Part out = c.chance(0.25) ? c.pick(parts) : make_output(c, type, shape);
+    expect_merge(c, parts, out, 2, merging_list(parts, out, 2));
+  });
+}
+
 TEST(MergeAttention, JoinsAList) {
   for_cases(150, [](Case& c) {
     const DType type = c.pick(kFloats);

@@ -41,6 +41,17 @@ TEST(Take, MovesRowsBitForBit) {
   });
 }
 
+TEST(Take, MovesTheRowsOfATransposedMatrix) {
+  for_cases(12, [](Case& c) {
+    const int64_t length = c.extent(90);
+    const Array x = c.input("x transposed", c.pick(kWidths), {c.integer(60, 150), length}).axis_last(0);
+    c.fill_bits(x);
+    const Array indices = c.input("indices", c.pick(kIndices), {c.pick({1, 2}), c.integer(200, 300)});
+    c.fill_from(indices, counting(length));
+    check_take(c, x, indices);
+  });
+}
+
 TEST(Take, ReachesTheEndsOfAnArrayOfOddRows) {
   Case c;
   check_take(c, c.given("x", f16, {3, 333}, counting(999)), c.given("indices", i32, {4}, {2, 0, 1, 2}));

@@ -21,18 +21,42 @@ constexpr int64_t kTileElements = 2048;
 /// Parts that are added in turn. Such chains are then added pairwise.
 constexpr int64_t kChainedParts = 64;
 
+/// The rows that are merged together: so many neighbours along one axis.
+struct Batching {
+  int axis;
+  int64_t rows;
+
+  /// Where the first part is transposed, they are its neighbours, so that its lines are fetched once.
+  static Batching of(const MergeProblem& problem, int64_t pitch) {
+    Batching batching{problem.rows.rank - 1,
+                      std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMergedRows)};
+    if (problem.stacks.empty()) return batching;
+    const MergeProblem::Stack& first = problem.stacks.front();
+    int64_t nearest = first.feature_stride;
+    for (int axis = 0; axis < first.rows.rank; ++axis) {
+      if (!Strides{first.rows.stride[kValue][axis], nearest}.transposed()) continue;
+      nearest = first.rows.stride[kValue][axis];
+      batching = {axis, kMergedRows};
+    }
+    return batching;
+  }
+};
+
 /// One thread's work.
 template <class C>
 class Merger {
  public:
-  explicit Merger(const MergeProblem& problem)
+  Merger(const MergeProblem& problem, Batching batching)
       : problem_(problem),
+        batching_(batching),
         parts_(std::ssize(problem.stacks) * problem.depth),
         to_natural_(problem.base_two ? std::numbers::ln2_v<C> : 1),
         slots_((pairwise_slots(std::max<int64_t>(1, divide_up(parts_, kChainedParts))) - 1) * kTileElements) {}
 
-  /// Merges `rows` neighbours along the innermost axis, from the cursor on.
-  void merge(const Cursor<2>& at, int64_t rows) {
+  /// Merges the batch of rows at the cursor.
+  void merge(const Cursor<2>& at) {
+    const int64_t rows =
+        std::min(batching_.rows, problem_.rows.size[batching_.axis] - first_along(at, batching_.axis));
     fill(peaks_, rows, -kInfinity<C>);
     for_each_part(at, 0, parts_, [&](const MergeProblem::Stack& stack, Input /*value*/, Input lse) {
       read_lse(stack, lse, rows);
@@ -44,17 +68,25 @@ class Merger {
       weigh(stack, lse, rows);
       add_to(totals, weights_, rows);
     });
-    for (int64_t feature = 0; feature < problem_.features; feature += kTileElements) {
-      merge_values(at, feature, {rows, std::min(kTileElements, problem_.features - feature)});
+    const int64_t step = divide(kTileElements, batching_.rows) / kLanes<C> * kLanes<C>;
+    for (int64_t feature = 0; feature < problem_.features; feature += step) {
+      merge_values(at, feature, {rows, std::min(step, problem_.features - feature)});
     }
     C* out_lse = static_cast<C*>(problem_.out_lse) + at.offsets()[kLse];
     for (int64_t row = 0; row < rows; ++row) {
       const C logarithm = problem_.base_two ? std::log2(totals_[row]) : std::log(totals_[row]);
-      out_lse[row * problem_.rows.inner_stride(kLse)] = peaks_[row] + logarithm;
+      out_lse[row * row_stride(problem_.rows, kLse)] = peaks_[row] + logarithm;
     }
   }
 
  private:
+  [[nodiscard]] int64_t first_along(const Cursor<2>& at, int axis) const {
+    return at.index(axis) * (axis == batching_.axis ? batching_.rows : 1);
+  }
+  [[nodiscard]] int64_t row_stride(const Axes<2>& rows, int array) const {
+    return rows.stride[array][batching_.axis];
+  }
+
   template <class Body>
   void for_each_part(const Cursor<2>& at, int64_t first, int64_t end, const Body& body) const {
     while (first < end) {
@@ -63,7 +95,7 @@ class Merger {
       PerArray<2> offsets{};
       for (int axis = 0; axis < stack.rows.rank; ++axis) {
         for (const int array : {kValue, kLse})
-          offsets[array] += at.index(axis) * stack.rows.stride[array][axis];
+          offsets[array] += first_along(at, axis) * stack.rows.stride[array][axis];
       }
       for (int64_t part = first - index * problem_.depth; part < problem_.depth && first < end;
            ++part, ++first) {
@@ -91,7 +123,7 @@ class Merger {
 
   /// Both kinds of empty part come out as -inf.
   void read_lse(const MergeProblem::Stack& stack, Input lse, int64_t rows) {
-    widen(lse, stack.rows.inner_stride(kLse), rows, lse_);
+    widen(lse, row_stride(stack.rows, kLse), rows, lse_);
     for (int64_t i = 0; i < rows; i += kLanes<C>) {
       const Vec<C> value = load<C>(lse_ + i);
       store(hn::IfThenElse(hn::Eq(value, splat(kInfinity<C>)), splat(-kInfinity<C>), value), lse_ + i);
@@ -111,14 +143,14 @@ class Merger {
               [&](C* sums, const MergeProblem::Stack& stack, Input value, Input lse) {
                 weigh(stack, lse, extent.rows);
                 widen(advance(value, feature * stack.feature_stride),
-                      {stack.rows.inner_stride(kValue), stack.feature_stride}, extent, values_, pitch);
+                      {row_stride(stack.rows, kValue), stack.feature_stride}, extent, values_, pitch);
                 for (int64_t row = 0; row < extent.rows; ++row) {
                   if (lse_[row] == -kInfinity<C>) continue;
                   add_scaled(sums + row * pitch, weights_[row] / totals_[row], values_ + row * pitch, pitch);
                 }
               });
     narrow(sums_, pitch, advance(problem_.out, at.offsets()[kValue] + feature * problem_.out_feature_stride),
-           {problem_.rows.inner_stride(kValue), problem_.out_feature_stride}, extent);
+           {row_stride(problem_.rows, kValue), problem_.out_feature_stride}, extent);
   }
 
   alignas(kLineBytes) C values_[kTileElements];
@@ -128,6 +160,7 @@ class Merger {
   C weights_[kMergedRows];
   C totals_[kMergedRows];
   const MergeProblem& problem_;
+  Batching batching_;
   int64_t parts_;
   C to_natural_;
   Buffer<C> slots_;
@@ -136,17 +169,15 @@ class Merger {
 template <class C>
 void merge(const MergeProblem& problem) {
   const int64_t pitch = round_up(problem.features, kLanes<C>);
-  const int64_t batch = std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMergedRows);
+  const Batching batching = Batching::of(problem, pitch);
+  Axes<2> batches = problem.rows;
+  cut_into_blocks(batches, batching.axis, batching.rows);
   const int64_t parts = std::ssize(problem.stacks) * problem.depth;
   const int64_t row_bytes = (parts + 1) * (pitch * size_of(problem.out.type) + kBytes<C>);
-  parallel_for(problem.rows.count(), row_bytes, [&](int64_t begin, int64_t end) {
-    Merger<C> merger(problem);
-    for (Cursor<2> at(problem.rows, begin); begin < end;) {
-      const int64_t rows = std::min({batch, at.run(), end - begin});
-      merger.merge(at, rows);
-      begin += rows;
-      at.step(rows);
-    }
+  const int64_t rows = std::min(batching.rows, problem.rows.size[batching.axis]);
+  parallel_for(batches.count(), rows * row_bytes, [&](int64_t begin, int64_t end) {
+    Merger<C> merger(problem, batching);
+    for (Cursor<2> at(batches, begin); begin < end; ++begin, at.step()) merger.merge(at);
   });
 }
 

@@ -303,31 +303,84 @@ void fill_table(const RopeTableProblem& problem) {
   });
 }
 
-template <class C>
-void append_token(const AppendProblem& problem, const RowMover<C>& mover, int64_t token) {
-  const bool rotates = problem.phases.turns != nullptr;
-  if (rotates) {
-    const Rotator<C>& rotator = mover.rotator();
-    form_angles(problem.phases, problem.pairs, positions_of(problem.positions, 0, token),
-                problem.positions.section_stride, rotator.cos(0), rotator.sin(0));
-    rotator.prepare(1, false);
-    rotate_heads(mover, problem.q, problem.type, problem.k.features, 0, token, 1);
+/// The keys or the values of a block of tokens. Transposed ones are first gathered, a line at a time.
+class NewHeads {
+ public:
+  static constexpr int64_t kBlockTokens = 32;
+
+  NewHeads(const AppendProblem& problem, const CachedHeads& array)
+      : problem_(problem),
+        array_(array),
+        gathers_(problem.tokens > 1 && Strides{array.in_strides.token, array.in_strides.feature}.transposed()),
+        strides_(gathers_ ? HeadStrides{0, problem.heads * array.features, array.features, 1}
+                          : array.in_strides),
+        gathered_(gathers_ ? kBlockTokens * strides_.token * size_of(problem.type) : 0) {}
+
+  void begin_block(int64_t first, int64_t tokens) {
+    const HeadStrides& from = array_.in_strides;
+    block_ = advance(Input{array_.in, problem_.type}, first * from.token);
+    if (!gathers_) return;
+    const Output to{gathered_.data(), problem_.type};
+    for (int64_t head = 0; head < problem_.heads; ++head) {
+      copy_grid(advance(to, head * strides_.head).data, {strides_.token, 1},
+                advance(block_, head * from.head).data, {from.token, from.feature}, {tokens, array_.features},
+                size_of(problem_.type));
+    }
+    block_ = as_input(to);
   }
-  const int64_t slot = index_at(problem.slots, token * problem.slots_stride);
-  if (slot < 0 || problem.heads == 0) return;
-  for (const CachedHeads* array : {&problem.k, &problem.v}) {
-    const HeadStrides& from = array->in_strides;
-    const HeadStrides& to = array->cache_strides;
-    const Output cache =
-        advance(array->cache, slot / problem.page_size * to.batch + slot % problem.page_size * to.token);
-    mover.move({advance(Input{array->in, problem.type}, token * from.token),
-                {from.head, from.feature},
-                cache,
-                {to.head, to.feature},
-                {problem.heads, array->features},
-                0,
-                0},
-               rotates && array == &problem.k, value_of<C>(array->scale));
+
+  [[nodiscard]] Output place_of(int64_t slot) const {
+    const int64_t page = divide(slot, problem_.page_size);
+    const HeadStrides& to = array_.cache_strides;
+    return advance(array_.cache, page * to.batch + (slot - page * problem_.page_size) * to.token);
+  }
+
+  /// The heads of a token of the block, on their way to a place in the cache.
+  [[nodiscard]] Rows rows(int64_t token, Output place) const {
+    const HeadStrides& to = array_.cache_strides;
+    return {advance(block_, token * strides_.token),
+            {strides_.head, strides_.feature},
+            place,
+            {to.head, to.feature},
+            {problem_.heads, array_.features},
+            0,
+            0};
+  }
+
+ private:
+  const AppendProblem& problem_;
+  const CachedHeads& array_;
+  bool gathers_;
+  HeadStrides strides_;
+  Buffer<std::byte> gathered_;
+  Input block_{};
+};
+
+template <class C>
+void append_block(const AppendProblem& problem, const RowMover<C>& mover, NewHeads& k, NewHeads& v,
+                  int64_t first, int64_t tokens) {
+  const bool rotates = problem.phases.turns != nullptr;
+  // Slots are scattered, so their first lines are all asked for ahead.
+  std::array<Output, 2> places[NewHeads::kBlockTokens];
+  for (int64_t i = 0; i < tokens; ++i) {
+    const int64_t slot = index_at(problem.slots, (first + i) * problem.slots_stride);
+    places[i] = slot < 0 || problem.heads == 0 ? std::array<Output, 2>{}
+                                               : std::array{k.place_of(slot), v.place_of(slot)};
+    for (const Output& place : places[i]) prefetch(place.data, 0);
+  }
+  k.begin_block(first, tokens);
+  v.begin_block(first, tokens);
+  for (int64_t i = 0; i < tokens; ++i) {
+    if (rotates) {
+      const Rotator<C>& rotator = mover.rotator();
+      form_angles(problem.phases, problem.pairs, positions_of(problem.positions, 0, first + i),
+                  problem.positions.section_stride, rotator.cos(0), rotator.sin(0));
+      rotator.prepare(1, false);
+      rotate_heads(mover, problem.q, problem.type, problem.k.features, 0, first + i, 1);
+    }
+    const auto [key, value] = places[i];
+    if (key.data != nullptr) mover.move(k.rows(i, key), rotates, value_of<C>(problem.k.scale));
+    if (value.data != nullptr) mover.move(v.rows(i, value), false, value_of<C>(problem.v.scale));
   }
 }
 
@@ -339,7 +392,10 @@ void append(const AppendProblem& problem) {
   parallel_for(problem.tokens, 2 * elements * size_of(problem.type), [&](int64_t begin, int64_t end) {
     const RowMover<C> mover(rotates ? problem.pairs : 0, problem.interleaved, 1,
                             std::max(problem.k.features, problem.v.features));
-    for (int64_t token = begin; token < end; ++token) append_token(problem, mover, token);
+    NewHeads k(problem, problem.k);
+    NewHeads v(problem, problem.v);
+    for (int64_t first = begin; first < end; first += NewHeads::kBlockTokens)
+      append_block(problem, mover, k, v, first, std::min(NewHeads::kBlockTokens, end - first));
   });
 }
 
