@@ -22,10 +22,15 @@ export CUDAHOSTCXX=$CXX
 export PATH=$build/venv/bin:$PATH
 pip install --quiet auditwheel patchelf cmake ninja nanobind scikit-build-core
 
-rm -rf "$build/raw"
+rm -rf "$build/licensed" "$build/raw"
+micromamba create --yes --quiet --no-deps --prefix "$build/licensed" --override-channels --channel conda-forge \
+  libhwy=1.4 dlpack=1.3 ld_impl_linux-64
+python packaging/licenses.py "$build/licensed" "$build/licenses"
+
 pip wheel --no-deps --no-build-isolation --wheel-dir "$build/raw" . \
   --config-settings build-dir="$build/cmake" \
   --config-settings cmake.define.CMAKE_PROJECT_eaves_INCLUDE="$PWD/packaging/manylinux.cmake" \
+  --config-settings cmake.define.EAVES_LICENSES="$build/licenses" \
   --config-settings cmake.define.EAVES_CUDA="$([[ -n $architectures ]] && echo ON || echo OFF)" \
   --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="$architectures"
 auditwheel repair --plat "$platform" --only-plat --wheel-dir "${2:-dist}" "$build"/raw/*.whl
