@@ -1,17 +1,18 @@
 """How the benchmarks take a time.
 
 GPU: launches are captured in a CUDA graph over rotating inputs, so neither Python nor the cache is measured,
-except on rows under 5 MB, which measure latency. The graphs of one row are replayed in turn. CPU: the wall
-time of a call, over rotating inputs and results, with freed memory kept by malloc, so page faults are not
-measured. Both give the median.
+except on rows under 5 MB, which measure latency. CPU: the wall time of a call, over rotating inputs and
+results, with freed memory kept by malloc, so page faults are not measured. On both, the contenders of a row
+take turns, so that they meet the same noise, and each gets its median.
 """
 
 import ctypes
+import itertools
 import platform
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,6 +23,7 @@ from eaves import _native
 from workload import Bound, parts
 
 ROUNDS = 13
+CPU_ROUNDS = 31
 ROTATED_BYTES = 300e6  # several times any cache
 
 
@@ -42,7 +44,7 @@ def seconds(calls: Mapping[str, Sequence[Bound]], device: str) -> dict[str, floa
         for call in turns if device == "cuda" else turns[:2]:  # what a first call does may not be captured
             call()
     if device == "cpu":
-        return {name: statistics.median(wall_times(turns)) for name, turns in calls.items()}
+        return {name: statistics.median(times) for name, times in wall_times(calls).items()}
     release_memory(device)
     pool, launches = torch.cuda.graph_pool_handle(), max(4, *map(len, calls.values()))
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
@@ -54,17 +56,20 @@ def seconds(calls: Mapping[str, Sequence[Bound]], device: str) -> dict[str, floa
     return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def wall_times(turns: Sequence[Bound]) -> Iterator[float]:
-    deadline = time.perf_counter() + 1  # PyTorch takes seconds over a 16-bit product on some CPUs
+def wall_times(calls: Mapping[str, Sequence[Bound]]) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in calls}
     kept = deque[object]()  # or malloc would give each result the memory of the last, which is in the cache
-    for i in range(max(ROUNDS, len(turns))):
-        if i >= 3 and time.perf_counter() > deadline:
-            return
-        begun = time.perf_counter()
-        kept.append(turns[(i + 2) % len(turns)]())
-        yield time.perf_counter() - begun
-        if (len(kept) - 1) * sum(getattr(part, "nbytes", 0) for part in parts(kept[-1])) > ROTATED_BYTES:
-            kept.popleft()
+    sets = itertools.count(2)
+    for _ in range(max(CPU_ROUNDS, *map(len, calls.values()))):
+        for name, turns in calls.items():
+            if len(times[name]) >= 3 and sum(times[name]) > 1:
+                continue  # PyTorch takes seconds over a 16-bit product on some CPUs
+            call, begun = turns[next(sets) % len(turns)], time.perf_counter()
+            kept.append(call())
+            times[name].append(time.perf_counter() - begun)
+            if (len(kept) - 1) * sum(getattr(part, "nbytes", 0) for part in parts(kept[-1])) > ROTATED_BYTES:
+                kept.popleft()
+    return times
 
 
 def replay_time(graph: torch.cuda.CUDAGraph) -> float:
