@@ -50,10 +50,10 @@ class Repeater {
     return false;
   }
 
-  void multiply(const Weight& weight, int64_t first_row, Input row, int64_t stride, C* results) {
+  void multiply(const Weight& weight, const JobRows& job, Input row, int64_t stride, C* results) {
     const C* x = x_.data();
     method_.arrange(row, stride, x_.data());
-    std::copy_n(worker_.multiply(weight, first_row, &x, 1), kJobRows, results);
+    std::copy_n(worker_.multiply(weight, job, &x, 1), kJobRows, results);
   }
 
  private:
@@ -135,7 +135,7 @@ class Product {
         for (int64_t job = begin; job < end; ++job) {
           const int64_t batch = divide(job, jobs);
           run_job(worker, repeater, &rows[starts[batch]], starts[batch + 1] - starts[batch],
-                  (job - batch * jobs) * job_rows_);
+                  JobRows::of(job - batch * jobs, job_rows_, outputs_, !transposed_ && method_.direct));
         }
       };
       const int64_t most_rows = std::min(kBatchRows, std::ssize(rows));
@@ -146,31 +146,34 @@ class Product {
 
   template <class AnyWorker>
   void run_job(AnyWorker& worker, std::unique_ptr<Repeater<C>>& repeater, const Row<C>* rows, int64_t count,
-               int64_t first) const {
+               const JobRows& job) const {
     const int64_t expert = rows->expert;
-    const int64_t outputs = std::min(job_rows_, outputs_ - first);
     const int64_t stride = problem_.mixes ? 1 : problem_.out_stride;
     const Buffer<C> biases(job_rows_);
     C* bias = biases.data();
     fill(bias, job_rows_, C{0});
     if (expert < 0) {
-      for (int64_t n = 0; n < count; ++n) narrow(bias, advance(rows[n].out, first * stride), stride, outputs);
+      for (int64_t n = 0; n < count; ++n) job.write(bias, rows[n].out, stride);
       return;
     }
     const Weight weight = problem_.weight.of_expert(expert, problem_.expert_strides);
     const C* x[kBatchRows];
     for (int64_t n = 0; n < count; ++n) x[n] = rows[n].x;
-    C* results = worker.multiply(weight, first, x, count);
-    if (problem_.bias.data != nullptr) widen(problem_.bias, {expert, first, {1, outputs}}, bias, job_rows_);
+    C* results = worker.multiply(weight, job, x, count);
+    if (problem_.bias.data != nullptr) {
+      job.for_each_run([&](int64_t offset, int64_t row, int64_t length) {
+        widen(problem_.bias, {expert, row, {1, length}}, bias + offset, job_rows_);
+      });
+    }
     const Vec<C> factor = splat(weight.factor_as<C>());
     for (int64_t n = 0; n < count; ++n, results += job_rows_) {
-      if (method_.kernels.pairs && Repeater<C>::is_needed(results, outputs, rows[n].least_result)) {
+      if (method_.kernels.pairs && Repeater<C>::is_needed(results, job.count, rows[n].least_result)) {
         if (!repeater) repeater = std::make_unique<Repeater<C>>(weight);
-        repeater->multiply(weight, first, rows[n].given, problem_.x_stride, results);
+        repeater->multiply(weight, job, rows[n].given, problem_.x_stride, results);
       }
-      for (int64_t i = 0; i < outputs; i += kLanes<C>)
+      for (int64_t i = 0; i < job.count; i += kLanes<C>)
         store(hn::MulAdd(load<C>(results + i), factor, load<C>(bias + i)), results + i);
-      narrow(results, advance(rows[n].out, first * stride), stride, outputs);
+      job.write(results, rows[n].out, stride);
     }
   }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/engine/products.h"
+#include "cpu/linear/job_rows.h"
 #include "cpu/linear/restore.h"
 #include "cpu/linear/tiles.h"
 #include "cpu/parallel.h"
@@ -12,7 +13,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace eaves::cpu::EAVES_TARGET {
 
-inline constexpr int64_t kJobRows = 32;
+inline constexpr int64_t kJobRows = 64;
 inline constexpr int64_t kJobTiles = kJobRows / kGroup;
 /// A chunk of so many rows of the weight stays in L1 while x passes by.
 inline constexpr int kPanelTiles = 2;
@@ -109,22 +110,27 @@ class Worker {
                      (method.kernels.interleaved && overhangs(method) ? kLanes<float> : 0)),
         scales_(2 * (kJobRows * scale_pitch_ + kLanes<float>)),
         totals_(most_rows * kPanelRows * kLanes<C>),
-        results_(most_rows * kJobRows) {}
+        results_(most_rows * kJobRows) {
+    for (WeightTile& tile : tiles_) {
+      tile.blocks = method.blocks.data();
+      tile.lane_blocks = method.lane_blocks;
+      tile.span_log2 = method.span_log2;
+      tile.span_blocks = method.kernels.scales_sums ? method.span_blocks.data() : nullptr;
+    }
+  }
 
   /// Returns kJobRows results for each row of x, with no factor yet.
-  C* multiply(const Weight& weight, int64_t first_row, const C* const* x, int64_t count) {
+  C* multiply(const Weight& weight, const JobRows& rows, const C* const* x, int64_t count) {
     weight_ = &weight;
-    first_row_ = first_row;
-    end_row_ = std::min(weight.rows, first_row + kJobRows);
+    rows_ = rows;
     if (method_.blocks_per_row > 0) read_scales();
-    for (int64_t index = 0; index < kJobTiles && first_row + offset_of(index, 0) < end_row_;
-         index += kPanelTiles) {
+    for (int64_t index = 0; index < kJobTiles && offset_of(index, 0) < rows.count; index += kPanelTiles) {
       fill(totals_.data(), count * kPanelRows * kLanes<C>, C{0});
-      const WeightTile tiles[kPanelTiles] = {tile_at(index), tile_at(index + 1)};
+      for (int t = 0; t < kPanelTiles; ++t) aim(tiles_[t], index + t);
       if (count == 1 && method_.direct) {
-        stream_panel(tiles, index, x);
+        stream_panel(x);
       } else {
-        share_panel(tiles, index, x, count);
+        share_panel(index, x, count);
       }
       const C unit = method_.kernels.unit;
       const C* total = totals_.data();
@@ -142,8 +148,9 @@ class Worker {
   }
 
  private:
-  /// How far ahead to prefetch in each of a tile's streams.
-  static constexpr int64_t kLeadBytes = kPrefetchBytes / kGroup;
+  /// How far ahead to prefetch in each of a tile's streams. On a Zen 5, rows of 960 bf16 were read 3 to 10%
+  /// slower with 1024 or 2048.
+  static constexpr int64_t kLeadBytes = 1536;
   static constexpr int64_t kPitch = kChunk<C> + kLanes<C>;
 
   /// Whether the last step has lanes past the row's last block.
@@ -158,34 +165,40 @@ class Worker {
   }
 
   void read_scales() {
-    first_band_ = band_of(first_row_);
-    const Patch patch{first_band_, 0, {band_of(end_row_ - 1) + 1 - first_band_, method_.blocks_per_row}};
     if (scale_pitch_ > method_.blocks_per_row)
       fill(scales_.data(), 2 * (kJobRows * scale_pitch_ + kLanes<float>), 0.0F);
-    widen_scales(weight_->scales, patch, scales_.data(), scale_pitch_);
-    if (weight_->zeros.data != nullptr) widen(weight_->zeros, patch, zeros(), scale_pitch_);
+    rows_.for_each_run([&](int64_t offset, int64_t row, int64_t length) {
+      const Patch patch{
+          band_of(row), 0, {band_of(row + length - 1) + 1 - band_of(row), method_.blocks_per_row}};
+      widen_scales(weight_->scales, patch, scales_.data() + offset * scale_pitch_, scale_pitch_);
+      if (weight_->zeros.data != nullptr)
+        widen(weight_->zeros, patch, zeros() + offset * scale_pitch_, scale_pitch_);
+    });
   }
 
-  /// Which of the job's rows is row k of a tile. With one from each quarter, tiles read four long streams
-  /// however short the rows are: 22 GB/s for 14, with 960 columns of bf16 on one core of a Zen 3.
+  /// Which of the job's rows is row k of a tile. A weight that is read where it lies has banded jobs, and a
+  /// tile takes a row from each run.
   [[nodiscard]] int64_t offset_of(int64_t tile, int k) const {
     return method_.direct ? tile + k * kJobTiles : tile * kGroup + k;
   }
 
-  [[nodiscard]] WeightTile tile_at(int64_t index) const {
-    WeightTile tile;
-    tile.blocks = method_.blocks.data();
-    tile.lane_blocks = method_.lane_blocks;
-    tile.span_log2 = method_.span_log2;
-    tile.span_blocks = method_.kernels.scales_sums ? method_.span_blocks.data() : nullptr;
+  /// Points a tile at row `index` of each run.
+  HWY_INLINE void aim(WeightTile& tile, int64_t index) const {
+    const int64_t last = rows_.count - 1;
+    const int64_t pitch = row_pitch();
+    const std::byte* first = weight_->values.at(rows_.first, 0);
+    HWY_UNROLL(4)
     for (int k = 0; k < kGroup; ++k) {
-      const int64_t row = std::min(first_row_ + offset_of(index, k), end_row_ - 1);
-      const int64_t offset = (band_of(row) - first_band_) * scale_pitch_;
-      tile.values[k] = weight_->values.at(row, 0);
+      const auto own = static_cast<std::uint64_t>(std::min(index + k * kJobTiles, last));
+      const auto run = static_cast<int64_t>(own / kJobTiles);
+      const auto along = static_cast<int64_t>(own % kJobTiles);
+      tile.values[k] = first + (run * rows_.spacing + along) * pitch;
+      if (method_.blocks_per_row == 0) continue;
+      const int64_t start = rows_.first + run * rows_.spacing;
+      const int64_t offset = (run * kJobTiles + band_of(start + along) - band_of(start)) * scale_pitch_;
       tile.scales[k] = scales_.data() + offset;
       tile.zeros[k] = zeros() + offset;
     }
-    return tile;
   }
 
   [[nodiscard]] int64_t row_pitch() const { return weight_->values.row_stride * weight_->values.width; }
@@ -194,49 +207,45 @@ class Worker {
                               : columns * weight_->values.width;
   }
 
-  /// The bytes from a tile to one that is so many later, which may be in the next job.
-  [[nodiscard]] int64_t distance(int64_t index, int64_t tiles) const {
-    return (tiles + (index + tiles < kJobTiles ? 0 : kJobRows - kJobTiles)) * row_pitch();
-  }
-
   /// One row of x takes each weight straight from memory.
-  void stream_panel(const WeightTile (&tiles)[kPanelTiles], int64_t index, const C* const* x) const {
+  void stream_panel(const C* const* x) const {
     const int64_t bytes = weight_->row_bytes();
+    const bool along = row_pitch() == bytes || bytes >= 4 * kLeadBytes;
+    const int64_t lead = along ? kLeadBytes : (bytes >= kLeadBytes ? 1 : 4) * row_pitch();
     for (int t = 0; t < kPanelTiles; ++t) {
-      const int64_t lead =
-          bytes >= 4 * kLeadBytes ? kLeadBytes : distance(index + t, bytes >= kLeadBytes ? 1 : 4);
-      const Streams ahead{tiles[t].values[0] + lead, kJobTiles * row_pitch(), bytes_of(method_.kernels.step)};
-      method_.kernels.multiply[0](tiles[t], 0, weight_->columns, x, 0, ahead,
+      const Streams ahead{tiles_[t].values[0] + lead, rows_.spacing * row_pitch(),
+                          bytes_of(method_.kernels.step)};
+      method_.kernels.multiply[0](tiles_[t], 0, weight_->columns, x, 0, ahead,
                                   totals_.data() + t * kGroup * kLanes<C>);
     }
   }
 
   /// The sets of x take turns at a chunk of the panel, and each prefetches its share of the next panel's.
-  void share_panel(const WeightTile (&tiles)[kPanelTiles], int64_t index, const C* const* x, int64_t count) {
+  void share_panel(int64_t index, const C* const* x, int64_t count) {
     const bool expands = !method_.direct || method_.kernels.expand != nullptr;
     const TileKernels<C>& kernels = expands ? method_.dense : method_.kernels;
     const int64_t turns = divide_up(count, kWidestSet);
     // Even sets, since one row alone waits on its own sums.
     const int64_t least_set = divide(count, turns);
     const int64_t pace = divide(bytes_of(kernels.step), turns);
-    WeightTile expanded[kPanelTiles] = {tiles[0], tiles[1]};
+    WeightTile expanded[kPanelTiles] = {tiles_[0], tiles_[1]};
     for (int k = 0; k < kPanelRows; ++k)
       expanded[k / kGroup].values[k % kGroup] = reinterpret_cast<const std::byte*>(panel_ + k * kPitch);
     for (int64_t begin = 0; begin < weight_->columns; begin += kernels.chunk) {
       const int64_t end = std::min(weight_->columns, begin + kernels.chunk);
-      if (expands) expand(tiles, first_row_ + offset_of(index, 0), begin, end);
+      if (expands) expand(offset_of(index, 0), begin, end);
       const int64_t share = divide(bytes_of(end - begin), turns);
-      int64_t ahead = distance(index, kPanelTiles) + bytes_of(begin);
+      int64_t ahead = (method_.direct ? kPanelTiles : kJobRows) * row_pitch() + bytes_of(begin);
       for (int64_t n = 0, turn = 0; turn < turns; ++turn, ahead += share) {
         const int64_t set = least_set + (turn < count - least_set * turns ? 1 : 0);
         for (int t = 0; t < kPanelTiles; ++t) {
-          const Streams streams{tiles[t].values[0] + ahead, offset_of(0, 1) * row_pitch(), pace};
+          const Streams streams{tiles_[t].values[0] + ahead, rows_.spacing * row_pitch(), pace};
           C* totals = totals_.data() + (t * count + n) * kGroup * kLanes<C>;
           if (expands) {
             const int64_t padded = method_.direct ? round_up(end - begin, method_.kernels.step) : end - begin;
             kernels.multiply[set - 1](expanded[t], 0, padded, x + n, begin, streams, totals);
           } else {
-            kernels.multiply[set - 1](tiles[t], begin, end, x + n, 0, streams, totals);
+            kernels.multiply[set - 1](tiles_[t], begin, end, x + n, 0, streams, totals);
           }
         }
         n += set;
@@ -244,14 +253,14 @@ class Worker {
     }
   }
 
-  void expand(const WeightTile (&tiles)[kPanelTiles], int64_t row, int64_t begin, int64_t end) {
+  void expand(int64_t offset, int64_t begin, int64_t end) {
     if (method_.direct) {
       for (int t = 0; t < kPanelTiles; ++t)
-        method_.kernels.expand(tiles[t], begin, end, panel_ + t * kGroup * kPitch, kPitch);
+        method_.kernels.expand(tiles_[t], begin, end, panel_ + t * kGroup * kPitch, kPitch);
       return;
     }
-    const int64_t rows = std::min(kPanelRows, end_row_ - row);
-    restore(*weight_, {row, begin, {rows, end - begin}}, panel_, kPitch);
+    const int64_t rows = std::min(kPanelRows, rows_.count - offset);
+    restore(*weight_, {rows_.first + offset, begin, {rows, end - begin}}, panel_, kPitch);
     fill(panel_ + rows * kPitch, (kPanelRows - rows) * kPitch, C{0});
   }
 
@@ -262,9 +271,8 @@ class Worker {
   Buffer<C> totals_;
   Buffer<C> results_;
   const Weight* weight_ = nullptr;
-  int64_t first_row_ = 0;
-  int64_t end_row_ = 0;
-  int64_t first_band_ = 0;
+  JobRows rows_{};
+  WeightTile tiles_[kPanelTiles] = {};
 };
 
 /// For a weight of floats whose columns are dense. Its results are sums of those columns.
@@ -278,7 +286,7 @@ class TransposedWorker {
 
   /// Long enough to stream, unless the threads would go short. It changes no bit.
   static int64_t job_rows(const Weight& weight) {
-    return std::min<int64_t>(1024, round_up(divide_up(weight.rows, thread_count()), 2 * kJobRows));
+    return std::min<int64_t>(1024, round_up(divide_up(weight.rows, thread_count()), kJobRows));
   }
 
   TransposedWorker(int64_t job_rows, int64_t most_rows)
@@ -288,8 +296,8 @@ class TransposedWorker {
         results_(most_rows * job_rows) {}
 
   /// Returns job_rows results for each row of x.
-  C* multiply(const Weight& weight, int64_t first_row, const C* const* x, int64_t count) {
-    const int64_t rows = std::min(job_rows_, weight.rows - first_row);
+  C* multiply(const Weight& weight, const JobRows& job, const C* const* x, int64_t count) {
+    const int64_t rows = job.count;
     // The spare vector keeps the rows out of each other's cache sets.
     const int64_t pitch = job_rows_ + kLanes<C>;
     fill(results_.data(), count * job_rows_, C{0});
@@ -297,7 +305,7 @@ class TransposedWorker {
       const int64_t depth = std::min(kDepth, weight.columns - begin);
       for (int64_t n = 0; n < count; ++n) std::copy_n(x[n] + begin, depth, x_.data() + n * kDepth);
       fill(sums_.data(), count * pitch, C{0});
-      add_rows({weight.values.at(first_row, begin), weight.values.type}, weight.values.column_stride,
+      add_rows({weight.values.at(job.first, begin), weight.values.type}, weight.values.column_stride,
                {depth, rows}, x_.data(), sums_.data(), {count, kDepth, pitch, true});
       for (int64_t n = 0; n < count; ++n)
         add_to(results_.data() + n * job_rows_, sums_.data() + n * pitch, rows);
