@@ -10,6 +10,8 @@ target_link_libraries(eaves_emulator PUBLIC eaves_internal)
 # -Og compiles about as fast as -O0, and in two thirds of the time of -O1.
 add_library(eaves_emulated_kernels OBJECT ${kernels})
 target_link_libraries(eaves_emulated_kernels PRIVATE eaves_emulator)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/cuda/matmul_softmax/matmul_softmax.cu
+                            PROPERTIES COMPILE_DEFINITIONS EAVES_SM_90A)
 set(kernel_options -Og -g1 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-uninitialized)
 target_compile_options(eaves_emulated_kernels PRIVATE ${kernel_options})
 set_source_files_properties(map_engine_test.cpp PROPERTIES COMPILE_OPTIONS "${kernel_options};${sanitize}")

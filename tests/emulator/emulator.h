@@ -13,7 +13,8 @@ inline constexpr cuda::DeviceInfo kTinyWithClusters{.multiprocessors = 2,
                                                     .max_threads = 64,
                                                     .max_cluster = 4,
                                                     .architecture = 90,
-                                                    .bandwidth = 80};
+                                                    .bandwidth = 80,
+                                                    .runs_sm_90a = true};
 /// With the least shared memory of any supported GPU.
 inline constexpr cuda::DeviceInfo kTinyWithoutClusters{.multiprocessors = 3,
                                                        .max_shared_bytes = 83 * 1024,
@@ -26,7 +27,8 @@ inline constexpr cuda::DeviceInfo kH100{.multiprocessors = 132,
                                         .max_threads = 1024,
                                         .max_cluster = 8,
                                         .architecture = 90,
-                                        .bandwidth = 3352};
+                                        .bandwidth = 3352,
+                                        .runs_sm_90a = true};
 
 /// Sets what cuda:0 is from now on. Its memory is the host's.
 void set_device(const cuda::DeviceInfo& info);

@@ -20,6 +20,8 @@ Place place;
 namespace {
 
 constexpr std::size_t kSharedAlignment = 128;
+/// No better aligned than is promised.
+constexpr std::size_t kFirstSharedAddress = 9 * kSharedAlignment;
 
 struct Barrier {
   /// The threads that have not exited.
@@ -295,6 +297,16 @@ void wait_for_cluster() {
 }
 
 std::byte* block_shared() { return scheduler.running->block->shared.get(); }
+
+std::uint32_t shared_address(const void* shared) {
+  return static_cast<std::uint32_t>(kFirstSharedAddress + shared_offset(shared));
+}
+
+const std::byte* shared_bytes_at(std::uint32_t address, int bytes) {
+  if (address < kFirstSharedAddress || address + bytes > kFirstSharedAddress + scheduler.grid.shared_bytes)
+    fail("an address outside dynamic shared memory");
+  return block_shared() + (address - kFirstSharedAddress);
+}
 
 void* map_to_block(const void* shared, int rank) {
   const std::size_t offset = shared_offset(shared);

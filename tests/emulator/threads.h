@@ -39,6 +39,9 @@ void arrive_at_cluster();
 void wait_for_cluster();
 
 std::byte* block_shared();
+/// A place in dynamic shared memory as instructions name it, and the so many bytes that an address names.
+std::uint32_t shared_address(const void* shared);
+const std::byte* shared_bytes_at(std::uint32_t address, int bytes);
 void* map_to_block(const void* shared, int rank);
 
 /// The bytes are poisoned at once, and land when the thread waits for them.

@@ -12,6 +12,33 @@ Work multiplying(const Array& a, const Array& b, const Array& out, const MatmulS
   return [=](const Context& context) { matmul_softmax(a.in(), b.in(), out.out(), options, context); };
 }
 
+void check(Case& c, const Array& a, const Array& b, const Array& out, const Masking& masking) {
+  const DType type = out.type();
+  const Shape& shape = out.shape();
+  const Shape batch = without(without(shape, -1), -1);
+  const int64_t m = out.size(-2);
+  const int64_t n = out.size(-1);
+  const int64_t k = a.size(-1);
+  const Values rows = a.broadcast_to(joined(batch, {m, k})).values();
+  const Values columns = b.broadcast_to(joined(batch, {k, n})).axis_last(-2).values();
+  Values products(out.size());
+  double magnitude = 0;
+  for (int64_t i = 0; i < std::ssize(products); ++i) {
+    const Sum sum =
+        Sum::of_products(rows.data() + i / n * k, columns.data() + (i / (m * n) * n + i % n) * k, k);
+    products[i] = sum.value();
+    magnitude = std::max(magnitude, sum.magnitude());
+  }
+  c.run(multiplying(a, b, out,
+                    {.scale = masking.scale,
+                     .mask = in(masking.mask),
+                     .causal = masking.causal,
+                     .lengths = in(masking.lengths)}));
+  const double score_error = 4 * epsilon(compute_type(type)) * magnitude * std::abs(masking.scale);
+  c.expect_within(out, softmax_reference(Form::softmax, masking.apply(products, shape, out.rank() - 1),
+                                         out.size() / n, compute_type(type), score_error));
+}
+
 TEST(MatmulSoftmax, MatchesTheReference) {
   for_cases(300, [](Case& c) {
     const DType type = c.pick({f16, f16, bf16, bf16, f32, f64});
@@ -33,24 +60,23 @@ TEST(MatmulSoftmax, MatchesTheReference) {
       if (factor.size() > 0 && c.chance(0.08)) c.some_stretch(c.some_line(factor, -1)).select(0, 0).fill(kNan);
     }
 
-    const Values rows = a.broadcast_to(joined(batch, {m, k})).values();
-    const Values columns = b.broadcast_to(joined(batch, {k, n})).axis_last(-2).values();
-    Values products(out.size());
-    double magnitude = 0;
-    for (int64_t i = 0; i < std::ssize(products); ++i) {
-      const Sum sum =
-          Sum::of_products(rows.data() + i / n * k, columns.data() + (i / (m * n) * n + i % n) * k, k);
-      products[i] = sum.value();
-      magnitude = std::max(magnitude, sum.magnitude());
-    }
-    c.run(multiplying(a, b, out,
-                      {.scale = masking.scale,
-                       .mask = in(masking.mask),
-                       .causal = masking.causal,
-                       .lengths = in(masking.lengths)}));
-    const double score_error = 4 * epsilon(compute_type(type)) * magnitude * std::abs(masking.scale);
-    c.expect_within(out, softmax_reference(Form::softmax, masking.apply(products, shape, out.rank() - 1),
-                                           out.size() / n, compute_type(type), score_error));
+    check(c, a, b, out, masking);
+  });
+}
+
+TEST(MatmulSoftmax, MatchesTheReferenceOnQueriesAndKeys) {
+  for_cases(60, [](Case& c) {
+    const DType type = c.pick({f16, bf16});
+    const int64_t k = c.pick({40, 64, 104, 128, 136, 256});
+    const int64_t m = c.pick({3, 70, 130});
+    const int64_t n = 8 * c.extent(48);
+    const Array a = c.input("a", type, {m, k});
+    const Array b = c.input("b transposed", type, {n, k}).axis_last(-2);
+    const Array out = c.output("out", type, {m, n});
+    Masking masking = Masking::draw(c, {m, n}, 1, type, f32);
+    if (c.chance(0.5)) masking.mask = c.input("whole mask", c.pick({boolean, type, f32}), {m, n});
+    c.fill_normal(a, 0.25);
+    check(c, a, b, out, masking);
   });
 }
 

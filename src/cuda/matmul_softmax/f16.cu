@@ -1,7 +1,7 @@
-#include "cuda/matmul_softmax/tensor.cuh"
+#include "cuda/matmul_softmax/warp.cuh"
 
 namespace eaves::cuda {
 
-template BandKernel tensor_band_kernel<f16>(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
+template BandKernel warp_band_kernel<f16>(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
 
 }  // namespace eaves::cuda

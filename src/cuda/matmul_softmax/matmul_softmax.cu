@@ -146,10 +146,18 @@ __global__ void __launch_bounds__(kPlainThreads, kArchitecture == kHopper ? 0 : 
   }
 }
 
-BandKernel kernel_for(const MatmulSoftmaxProblem& problem, const DeviceInfo& device) {
+BandKernel kernel_for(const MatmulSoftmax& args, const DeviceInfo& device) {
+  const MatmulSoftmaxProblem& problem = args.problem;
+#ifdef EAVES_SM_90A
+  const bool mask_suits = problem.scoring.mask.data == nullptr || args.mask_in_packs;
+  if (device.runs_sm_90a && suits_tensor_cores(problem) && args.b_by_columns && mask_suits) {
+    const BandKernel kernel = warpgroup_band_kernel(problem);
+    if (kernel.shared_bytes <= device.max_shared_bytes) return kernel;
+  }
+#endif
   return with_float(problem.type, [&]<class T>(std::type_identity<T>) -> BandKernel {
     if constexpr (kWidth<T> == 2) {
-      if (suits_tensor_cores(problem)) return tensor_band_kernel<T>(problem, device);
+      if (suits_tensor_cores(problem)) return warp_band_kernel<T>(problem, device);
     }
     return {matmul_softmax_plain<T>, kScoreTileColumns, kPlainThreads, 0};
   });
@@ -175,8 +183,12 @@ MatmulSoftmax describe(const MatmulSoftmaxProblem& problem) {
   args.a_in_packs = in_packs(problem.a, kA, problem.a_stride, 1);
   args.b_in_packs = in_packs(problem.b, kB, problem.b_stride, args.b_by_columns ? 0 : 1);
   args.out_in_packs = in_packs(problem.out, kOut, problem.out_stride, 1);
-  args.mask_in_pairs =
-      aligned(problem.scoring.mask, kMask, problem.mask_row_stride, problem.scoring.mask_column_stride, 2);
+  const auto mask_aligned = [&](int lanes) {
+    return aligned(problem.scoring.mask, kMask, problem.mask_row_stride, problem.scoring.mask_column_stride,
+                   lanes);
+  };
+  args.mask_in_pairs = mask_aligned(2);
+  args.mask_in_packs = mask_aligned(kLanes<f16>) && problem.n % kLanes<f16> == 0;
   return args;
 }
 
@@ -186,7 +198,7 @@ void run(const MatmulSoftmaxProblem& problem, const Queue& queue) {
   MatmulSoftmax args = describe(problem);
   if (try_one_pass(args, queue)) return;
 
-  const BandKernel chosen = kernel_for(problem, queue.info());
+  const BandKernel chosen = kernel_for(args, queue.info());
   const int64_t batches = problem.batches.count();
   const int64_t bands = ceil_div(problem.m, chosen.rows);
   args.band_rows = chosen.rows;

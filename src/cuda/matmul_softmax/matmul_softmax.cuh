@@ -31,6 +31,8 @@ struct MatmulSoftmax {
   bool out_in_packs;
   bool b_by_columns;
   bool mask_in_pairs;
+  /// Its rows are whole, aligned runs of as many columns as a pack of the result has.
+  bool mask_in_packs;
 };
 
 /// One block's rows and columns. Rows past the last stand for it, and are not written.
@@ -135,7 +137,10 @@ inline bool suits_tensor_cores(const MatmulSoftmaxProblem& problem) {
 
 /// For a problem that suits the tensor cores.
 template <class T>
-BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
+BandKernel warp_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device);
+
+/// The same, if b's columns run along k and any mask is in packs. A build has it only if it includes sm_90a.
+BandKernel warpgroup_band_kernel(const MatmulSoftmaxProblem& problem);
 
 /// Launches the kernel of one pass if it suits the problem, and tells whether it did. It sets the bands itself.
 bool try_one_pass(const MatmulSoftmax& args, const Queue& queue);

@@ -1,6 +1,6 @@
 #pragma once
 
-// matmul_softmax on the tensor cores, in two passes.
+// matmul_softmax on the tensor cores, in two passes. The products are those of warp.cuh or warpgroup.cu.
 
 #include "cuda/matmul_softmax/tiles.cuh"
 #include "cuda/matmul_softmax/weights.cuh"
@@ -15,26 +15,28 @@ EAVES_DEVICE int block_max(int value) {
   __syncthreads();
 #pragma unroll
   for (const int other : of_warp) value = std::max(value, other);
-  return value;
+  // The shuffle shows the compiler that loops up to it do not diverge.
+  return __shfl_sync(kWholeWarp, value, 0);
 }
 
-template <class T, class Shape, bool Masked>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocessor)
+template <class Tile, bool Masked>
+__global__ void __launch_bounds__(Tile::Shape::kThreads, Tile::Shape::kBlocksPerMultiprocessor)
     matmul_softmax_tensor(const __grid_constant__ MatmulSoftmax args) {
-  using Tile = ScoreTile<T, Shape>;
+  using T = typename Tile::Element;
+  using Shape = typename Tile::Shape;
   using Row = RowWeights<Masked>;
-  constexpr int kDepth = Shape::kDepth;
+  constexpr LaneRows kAllRows{0, Tile::kRows};
   const MatmulSoftmaxProblem& problem = args.problem;
   const Band band(args);
   const auto depth = static_cast<int>(problem.k);
   const float scale = Masked ? static_cast<float>(problem.scoring.scale) : args.scale.base_four;
   const T* b = static_cast<const T*>(problem.b) + band.b_offset();
-  auto* stages = reinterpret_cast<T*>(dynamic_shared());
-  const TileWriter<T, Shape> writer(args, band, stages + Shape::kStages * Shape::kStageElements);
+  T* stages = Tile::stages();
+  const TileWriter<Tile> writer(args, band, stages + Shape::kStages * Tile::kStageElements);
   begin_kernel();
 
-  stage_patch<Shape, Shape::kRows, kDepth>(
-      stages + Shape::kStageElements,
+  stage_patch<Shape, Shape::kRows, Shape::kDepth>(
+      stages + Tile::kStageElements,
       Patch<T>{static_cast<const T*>(problem.a) + band.a_offset(), band.rows(), depth, problem.a_stride[0],
                problem.a_stride[1], args.a_in_packs});
   int visible[Tile::kRows];
@@ -55,16 +57,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
   const auto fetch = [&](int position, int stage) {
     if (position < last) {
       const int column = position < pass_end ? position : position - pass_end;
-      const int columns = band.columns() - column;
-      const T* data = b + column * problem.b_stride[1];
-      T* staged = stages + stage * Shape::kStageElements;
-      if (args.b_by_columns) {
-        stage_patch<Shape, kScoreTileColumns, kDepth>(
-            staged, Patch<T>{data, columns, depth, problem.b_stride[1], problem.b_stride[0], args.b_in_packs});
-      } else {
-        stage_patch<Shape, kDepth, kScoreTileColumns>(
-            staged, Patch<T>{data, depth, columns, problem.b_stride[0], problem.b_stride[1], args.b_in_packs});
-      }
+      Tile::stage_columns(args, stages + stage * Tile::kStageElements, b + column * problem.b_stride[1],
+                          band.columns() - column);
     }
     commit_copies();
   };
@@ -72,32 +66,27 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
   wait_copies();
   __syncthreads();
   Tile tile;
-  tile.take_rows(stages + Shape::kStageElements);
+  tile.take_rows(stages + Tile::kStageElements);
   __syncthreads();
 #pragma unroll
   for (int stage = 1; stage < Shape::kStages - 1; ++stage) fetch(first + stage * kScoreTileColumns, stage);
 
-  MaskTile<T, Shape> mask(args, band);
+  MaskTile<Tile> mask(args, band);
   int stage = 0;
-  // `use` follows the product with no branch between, so that the compiler can interleave the two.
   const auto next_tile = [&](int position, [[maybe_unused]] int column, auto use) {
-    if constexpr (Masked) mask.read(column);
     wait_copies<Shape::kStages - 2>();
+    Tile::publish();
+    if constexpr (Masked) mask.read(column);
     __syncthreads();
-    fetch(position + (Shape::kStages - 1) * kScoreTileColumns, (stage == 0 ? Shape::kStages : stage) - 1);
-    const T* staged = stages + stage * Shape::kStageElements;
+    const int freed = (stage == 0 ? Shape::kStages : stage) - 1;
+    const T* staged = stages + stage * Tile::kStageElements;
     stage = stage == Shape::kStages - 1 ? 0 : stage + 1;
-    if (args.b_by_columns) {
-      tile.template multiply<true>(staged);
-      if constexpr (!Masked) use();
-    } else {
-      tile.template multiply<false>(staged);
-      if constexpr (!Masked) use();
-    }
-    if constexpr (Masked) {
-      mask.apply(tile, scale);
-      use();
-    }
+    tile.template multiply<Masked>(
+        args, staged, [&] { fetch(position + (Shape::kStages - 1) * kScoreTileColumns, freed); },
+        [&](LaneRows ready) {
+          if constexpr (Masked) mask.apply(tile, ready, scale);
+          use(ready);
+        });
   };
   const auto seen = [&](int column, int r, int c) {
     return Tile::step_to(c) < visible[r] - column - Tile::column_of(0);
@@ -112,11 +101,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
 #pragma unroll 1
   for (int column = first; column < pass_end; column += kScoreTileColumns) {
     float totals[Tile::kRows];
-    next_tile(column, column, [&] {
+    next_tile(column, column, [&](LaneRows ready) {
 #pragma unroll
       for (int c = 0; c < Tile::kColumns; ++c) {
 #pragma unroll
-        for (int r = 0; r < Tile::kRows; ++r) {
+        for (int r = ready.begin; r < ready.end; ++r) {
           const float weight = Row::quick_weight(tile(r, c), args.scale, rows[r].shift);
           totals[r] = c == 0 ? weight : totals[r] + weight;
         }
@@ -162,11 +151,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
 
 #pragma unroll 1
   for (int column = 0; column < pass_end; column += kScoreTileColumns) {
-    next_tile(pass_end + column, column, [&] {
-      writer.put(column, [&](int r, int c) { return Row::quick_weight(tile(r, c), args.scale, folded[r]); });
+    next_tile(pass_end + column, column, [&](LaneRows ready) {
+      writer.put(column, ready,
+                 [&](int r, int c) { return Row::quick_weight(tile(r, c), args.scale, folded[r]); });
     });
     if (column + kScoreTileColumns > quick_columns) {
-      writer.put(column, [&](int r, int c) {
+      writer.put(column, kAllRows, [&](int r, int c) {
         return Row::careful_weight(tile(r, c), scale, shift_for(rows[r].shift), seen(column, r, c)) *
                inverse[r];
       });
@@ -176,30 +166,19 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
 #pragma unroll 1
   for (int column = pass_end; column < band.columns(); column += kScoreTileColumns) {
     // Zeros, or NaN throughout a row that has one.
-    writer.put(column, [&](int r, int /*c*/) { return 0 * inverse[r]; });
+    writer.put(column, kAllRows, [&](int r, int /*c*/) { return 0 * inverse[r]; });
     writer.flush(column);
   }
 }
 
-template <class T, class Shape, bool Masked>
+template <class Tile, bool Masked>
 BandKernel band_kernel_of() {
-  return {matmul_softmax_tensor<T, Shape, Masked>, Shape::kRows, Shape::kThreads,
-          Shape::kSharedElements * kWidth<T>};
-}
-
-template <class T>
-BandKernel tensor_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device) {
-  // Tuned on an H100.
-  if (problem.scoring.mask.data != nullptr) {
-    if (problem.k <= 64) return band_kernel_of<T, TensorShape<64, 1, 4, 3, 3>, true>();
-    if (problem.k <= 128) return band_kernel_of<T, TensorShape<128, 1, 4, 2, 3>, true>();
-    return band_kernel_of<T, TensorShape<256, 1, 4, 2, 2>, true>();
-  }
-  if (problem.k <= 64) return band_kernel_of<T, TensorShape<64, 2, 4, 3, 3>, false>();
-  if (problem.k <= 128) return band_kernel_of<T, TensorShape<128, 2, 4, 2, 2>, false>();
-  const BandKernel tall = band_kernel_of<T, TensorShape<256, 2, 4, 2, 2>, false>();
-  if (tall.shared_bytes <= device.max_shared_bytes) return tall;
-  return band_kernel_of<T, TensorShape<256, 1, 4, 2, 2>, false>();
+  using Shape = typename Tile::Shape;
+  // The stages of b, then the warps' results. At the start a lies over all but the first stage.
+  const int elements = std::max(Shape::kStages * Tile::kStageElements + TileWriter<Tile>::kElements,
+                                Tile::kStageElements + Shape::kRows * PaddedLines<Shape::kDepth>::kPitch);
+  return {matmul_softmax_tensor<Tile, Masked>, Shape::kRows, Shape::kThreads,
+          Tile::kSlackBytes + elements * kWidth<typename Tile::Element>};
 }
 
 }  // namespace eaves::cuda

@@ -20,15 +20,17 @@ struct TensorShape {
   static constexpr int kThreads = Warps * kWarp;
   static constexpr int kWarpRows = 16 * Slabs;
   static constexpr int kRows = Warps * kWarpRows;
-  /// Results are gathered into runs of so many columns before they are written.
-  static constexpr int kRunColumns = (Depth <= 128 ? 2 : 1) * kScoreTileColumns;
+};
 
-  /// Rows in shared memory are one pack longer than their data, so that eight of them meet in no bank.
-  static constexpr int pitch(int columns) { return columns + kLanes<f16>; }
-  static constexpr int kStageElements = Depth * pitch(kScoreTileColumns);
-  /// The stages of b, then the warps' results. At the start a lies over all but the first stage.
-  static constexpr int kSharedElements =
-      std::max(Stages * kStageElements + kRows * pitch(kRunColumns), kStageElements + kRows * pitch(Depth));
+/// How lines lie in shared memory. These are one pack longer than their data, so that eight meet in no bank.
+template <int Length>
+struct PaddedLines {
+  static constexpr int kPitch = Length + kLanes<f16>;
+
+  /// Where an element lies within its line.
+  static constexpr int place_of(int /*line*/, int column) { return column; }
+  /// The row that a line holds. It may only permute the number's bits.
+  static constexpr int source_of(int line) { return line; }
 };
 
 /// Part of a matrix in global memory.
@@ -43,28 +45,31 @@ struct Patch {
 };
 
 /// Starts to copy a patch, padded with zeros to Rows by Columns.
-template <class Shape, int Rows, int Columns, class T>
+template <class Shape, int Rows, int Columns, class Lines = PaddedLines<Columns>, class T>
 EAVES_DEVICE void stage_patch(T* staged, const Patch<T>& patch) {
   constexpr int kPacks = Columns / kLanes<T>;
-  constexpr int kRowStep = Shape::kThreads / kPacks;
-  const int first_row = static_cast<int>(threadIdx.x / kPacks);
+  constexpr int kStep = Shape::kThreads / kPacks;
+  const int first_line = static_cast<int>(threadIdx.x / kPacks);
+  const int first_row = Lines::source_of(first_line);
   const int column = static_cast<int>(threadIdx.x % kPacks) * kLanes<T>;
   const int count = std::clamp(patch.columns - column, 0, int{kLanes<T>});
-  const int64_t step = kRowStep * patch.row_stride;
-  staged += first_row * Shape::pitch(Columns) + column;
+  const auto step_after = [&](int line) {
+    return (Lines::source_of(line + kStep) - Lines::source_of(line)) * patch.row_stride;
+  };
+  staged += first_line * Lines::kPitch + Lines::place_of(first_line, column);
   const T* from = patch.data + first_row * patch.row_stride + column * patch.column_stride;
   // An asynchronous copy must not name a pack that the array ends within.
   const bool in_packs = patch.in_packs && count % kLanes<T> == 0;
   if (in_packs && patch.rows >= Rows) {
 #pragma unroll
-    for (int row = 0; row < Rows; row += kRowStep, from += step) {
-      copy_async_padded(staged + row * Shape::pitch(Columns), from, count * kWidth<T>);
+    for (int line = 0; line < Rows; from += step_after(line), line += kStep) {
+      copy_async_padded(staged + line * Lines::kPitch, from, count * kWidth<T>);
     }
     return;
   }
 #pragma unroll 1
-  for (int row = 0; row < Rows; row += kRowStep, from += step, staged += kRowStep * Shape::pitch(Columns)) {
-    const int present = first_row + row < patch.rows ? count : 0;
+  for (int line = 0; line < Rows; from += step_after(line), line += kStep, staged += kStep * Lines::kPitch) {
+    const int present = first_row + Lines::source_of(line) < patch.rows ? count : 0;
     if (in_packs && present > 0) {
       copy_async_padded(staged, from, present * kWidth<T>);
     } else {
@@ -73,73 +78,65 @@ EAVES_DEVICE void stage_patch(T* staged, const Patch<T>& patch) {
   }
 }
 
-/// A warp's scores against one tile of b. A lane holds kColumns scores of each of its kRows.
-template <class T, class Shape>
+/// Those of a lane's rows whose products are ready.
+struct LaneRows {
+  int begin;
+  int end;
+};
+
+/// A warp's scores against one tile of b. A lane holds kColumns scores of each of its kRows, in runs of `Run`
+/// neighbours. A class that derives from this does the products, and supplies:
+///   stages(), kSlackBytes, kStageElements    where b's tiles lie in shared memory,
+///   stage_columns(), publish()               the start of a tile's copy, and what follows its end, and
+///   multiply(args, staged, fetch, use)       which calls fetch() once, and use(LaneRows) until all had a turn.
+template <class T, class TileShape, int Run>
 class ScoreTile {
  public:
+  using Element = T;
+  using Shape = TileShape;
   static constexpr int kRows = 2 * Shape::kSlabs;
   static constexpr int kColumns = kScoreTileColumns / 4;
-  static constexpr int kPitch = Shape::pitch(kScoreTileColumns);
+  static constexpr int kRun = Run;
 
   static EAVES_DEVICE int first_row() { return static_cast<int>(threadIdx.x / kWarp) * Shape::kWarpRows; }
   /// Where a lane's score (r, c) lies in the band and in the tile.
   static EAVES_DEVICE int row_of(int r) { return first_row() + 8 * r + lane_index() / 4; }
-  static EAVES_DEVICE int column_of(int c) { return lane_index() % 4 * 2 + step_to(c); }
+  static EAVES_DEVICE int column_of(int c) { return lane_index() % 4 * Run + step_to(c); }
   /// The same, from the lane's first column.
-  static constexpr int step_to(int c) { return c / 2 * 8 + c % 2; }
+  static constexpr int step_to(int c) { return c / Run * 4 * Run + c % Run; }
 
   EAVES_DEVICE float& operator()(int r, int c) { return scores_[r / 2][c / 2][r % 2 * 2 + c % 2]; }
 
   EAVES_DEVICE void take_rows(const T* staged) {
-    constexpr int kRowPitch = Shape::pitch(Shape::kDepth);
-    staged += (first_row() + lane_index() % 16) * kRowPitch + lane_index() / 16 * 8;
+    constexpr int kPitch = PaddedLines<Shape::kDepth>::kPitch;
+    staged += (first_row() + lane_index() % 16) * kPitch + lane_index() / 16 * 8;
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        a_[slab][step] = load_matrices<false>(staged + 16 * (slab * kRowPitch + step));
+      for (int step = 0; step < Shape::kDepth / 16; ++step) {
+        a_[slab][step] = load_matrices<false>(staged + 16 * (slab * kPitch + step));
       }
     }
   }
 
-  /// b's tile is staged as (column, k) if ByColumns, and otherwise as (k, column).
-  template <bool ByColumns>
-  EAVES_DEVICE void multiply(const T* staged) {
-    constexpr int kColumnStride = ByColumns ? Shape::pitch(Shape::kDepth) : 1;
-    constexpr int kDepthStride = ByColumns ? 1 : kPitch;
-    staged += lane_index() % 8 * (ByColumns ? kColumnStride : kDepthStride) +
-              lane_index() / 8 % 2 * 8 * kDepthStride + lane_index() / 16 * 8 * kColumnStride;
-#pragma unroll
-    for (int group = 0; group < kGroups; group += 2) {
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const auto b = load_matrices<!ByColumns>(staged + 16 * step * kDepthStride + 8 * group * kColumnStride);
-#pragma unroll
-        for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-          if (step == 0) scores_[slab][group] = scores_[slab][group + 1] = {};
-          multiply_add<T>(scores_[slab][group], a_[slab][step], {b[0], b[1]});
-          multiply_add<T>(scores_[slab][group + 1], a_[slab][step], {b[2], b[3]});
-        }
-      }
-    }
-  }
-
- private:
-  static constexpr int kSteps = Shape::kDepth / 16;
-  static constexpr int kGroups = kScoreTileColumns / 8;
-
-  std::array<uint32_t, 4> a_[Shape::kSlabs][kSteps];
-  std::array<float, 4> scores_[Shape::kSlabs][kGroups];
+ protected:
+  std::array<uint32_t, 4> a_[Shape::kSlabs][Shape::kDepth / 16];
+  std::array<std::array<float, 4>, kScoreTileColumns / 8> scores_[Shape::kSlabs];
 };
 
 /// Carries a warp's results through shared memory, so that its stores are whole lines.
-template <class T, class Shape>
+template <class Tile>
 class TileWriter {
-  using Tile = ScoreTile<T, Shape>;
-  static constexpr int kRun = Shape::kRunColumns;
-  static constexpr int kPitch = Shape::pitch(kRun);
+  using T = typename Tile::Element;
+  using Shape = typename Tile::Shape;
+  /// Results are gathered into spans of so many columns before they are written.
+  static constexpr int kSpan = (Shape::kDepth <= 128 ? 2 : 1) * kScoreTileColumns;
+  /// The runs that a warp stores together meet in no bank.
+  static constexpr int kPitch = kSpan + 4 * Tile::kRun;
 
  public:
+  static constexpr int kElements = Shape::kRows * kPitch;
+
   EAVES_DEVICE TileWriter(const MatmulSoftmax& args, const Band& band, T* staged)
       : args_(args),
         staged_(staged),
@@ -148,31 +145,34 @@ class TileWriter {
         rows_(band.rows() - Tile::first_row()),
         columns_(band.columns()) {}
 
-  /// Takes result(r, c) for each of the lane's scores.
+  /// Takes result(r, c) for each of the lane's scores in these rows.
   template <class Result>
-  EAVES_DEVICE void put(int first_column, Result result) const {
+  EAVES_DEVICE void put(int first_column, LaneRows rows, Result result) const {
 #pragma unroll
-    for (int c = 0; c < Tile::kColumns; c += 2) {
+    for (int c = 0; c < Tile::kColumns; c += Tile::kRun) {
 #pragma unroll
-      for (int r = 0; r < Tile::kRows; ++r) {
-        store(staged_ + Tile::row_of(r) * kPitch + (first_column & (kRun - kScoreTileColumns)) +
+      for (int r = rows.begin; r < rows.end; ++r) {
+        Values<float, Tile::kRun> run;
+#pragma unroll
+        for (int i = 0; i < Tile::kRun; ++i) run[i] = result(r, c + i);
+        store(staged_ + Tile::row_of(r) * kPitch + (first_column & (kSpan - kScoreTileColumns)) +
                   Tile::column_of(c),
-              narrow<T>(Values<float, 2>{result(r, c), result(r, c + 1)}));
+              narrow<T>(run));
       }
     }
   }
 
-  /// Writes the run that the tile at `tile_column` ends, if it ends one.
+  /// Writes the span that the tile at `tile_column` ends, if it ends one.
   EAVES_DEVICE void flush(int tile_column) const {
     const int end = tile_column + kScoreTileColumns;
-    if ((end & (kRun - 1)) != 0 && end < columns_) return;
-    const int first_column = tile_column & -kRun;
-    const int columns = std::min(columns_ - first_column, int{kRun});
+    if ((end & (kSpan - 1)) != 0 && end < columns_) return;
+    const int first_column = tile_column & -kSpan;
+    const int columns = std::min(columns_ - first_column, int{kSpan});
     const int64_t row_stride = args_.problem.out_stride[0];
     const T* staged = staged_ + Tile::first_row() * kPitch;
     __syncwarp();
     if (args_.out_in_packs && columns % kLanes<T> == 0) {
-      constexpr int kPacks = kRun / kLanes<T>;
+      constexpr int kPacks = kSpan / kLanes<T>;
       constexpr int kRowStep = kWarp / kPacks;
       const int first_row = lane_index() / kPacks;
       const int column = lane_index() % kPacks * kLanes<T>;
@@ -190,7 +190,7 @@ class TileWriter {
 #pragma unroll 4
       for (int row = 0; row < std::min(rows_, int{Shape::kWarpRows}); ++row, to += row_stride) {
 #pragma unroll
-        for (int column = 0; column < kRun; column += kWarp) {
+        for (int column = 0; column < kSpan; column += kWarp) {
           const T element = staged[row * kPitch + column];
           if (lane_index() + column < columns) to[column * column_stride] = element;
         }
@@ -208,9 +208,12 @@ class TileWriter {
 };
 
 /// A lane's elements of a mask, read before a tile's product so that the wait hides behind it.
-template <class T, class Shape>
+template <class Tile>
 class MaskTile {
-  using Tile = ScoreTile<T, Shape>;
+  using T = typename Tile::Element;
+  static constexpr int kRun = Tile::kRun;
+  /// Enough for a run of the widest type.
+  using Words = std::array<uint32_t, kRun>;
 
  public:
   EAVES_DEVICE MaskTile(const MatmulSoftmax& args, const Band& band) : args_(args), columns_(band.columns()) {
@@ -222,48 +225,58 @@ class MaskTile {
     const int64_t stride = args_.problem.scoring.mask_column_stride;
     const int own = first_column + Tile::column_of(0);
     switch_mask<T>(args_.problem.scoring.mask.type, [&]<class Mask>(std::type_identity<Mask>) {
-      const auto* mask = static_cast<const Mask*>(args_.problem.scoring.mask.data);
-      if (args_.mask_in_pairs && first_column + kScoreTileColumns <= columns_) {
-        return for_each_pair([&](int r, int c, auto& words) {
-          const auto pair = load<Mask, 2>(mask + offsets_[r] + own + Tile::step_to(c));
-          words = {pair.word[0], pair.word[pair.kWords - 1]};
+      const auto read_runs = [&](auto read_run) {
+        for_each_run({0, Tile::kRows}, [&](int r, int c, Words& words) {
+          const Mask* row = static_cast<const Mask*>(args_.problem.scoring.mask.data) + offsets_[r];
+          const Pack<Mask, kRun> run = read_run(row, own + Tile::step_to(c));
+          // Spare words that kept their values would hold registers, and copies would wait for the load.
+          words = {};
+#pragma unroll
+          for (int w = 0; w < run.kWords; ++w) words[w] = run.word[w];
+        });
+      };
+      if constexpr (kRun == kLanes<T>) {
+        // Such a tile is given only a mask in packs. Those past the last stand for it.
+        read_runs([&](const Mask* row, int column) {
+          return load<Mask, kRun>(row + std::min(column, columns_ - kRun));
+        });
+      } else if (args_.mask_in_pairs && first_column + kScoreTileColumns <= columns_) {
+        read_runs([&](const Mask* row, int column) { return load<Mask, kRun>(row + column); });
+      } else {
+        read_runs([&](const Mask* row, int column) {
+          return load_some<Mask, kRun>(row + column * stride, 0, columns_ - column, stride);
         });
       }
-      for_each_pair([&](int r, int c, auto& words) {
-        const int column = own + Tile::step_to(c);
-        const auto pair =
-            load_some<Mask, 2>(mask + offsets_[r] + column * stride, 0, columns_ - column, stride);
-        words = {pair.word[0], pair.word[pair.kWords - 1]};
-      });
     });
   }
 
   /// Turns products into scores.
-  EAVES_DEVICE void apply(Tile& tile, float scale) {
+  EAVES_DEVICE void apply(Tile& tile, LaneRows rows, float scale) {
     switch_mask<T>(args_.problem.scoring.mask.type, [&]<class Mask>(std::type_identity<Mask>) {
-      for_each_pair([&](int r, int c, auto& words) {
-        Pack<Mask, 2> pair;
-        for (int w = 0; w < pair.kWords; ++w) pair.word[w] = words[w];
-        tile(r, c) = masked(tile(r, c) * scale, pair, 0);
-        tile(r, c + 1) = masked(tile(r, c + 1) * scale, pair, 1);
+      for_each_run(rows, [&](int r, int c, const Words& words) {
+        Pack<Mask, kRun> run;
+#pragma unroll
+        for (int w = 0; w < run.kWords; ++w) run.word[w] = words[w];
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) tile(r, c + i) = masked(tile(r, c + i) * scale, run, i);
       });
     });
   }
 
  private:
   template <class Visit>
-  EAVES_DEVICE void for_each_pair(Visit visit) {
+  EAVES_DEVICE void for_each_run(LaneRows rows, Visit visit) {
 #pragma unroll
-    for (int r = 0; r < Tile::kRows; ++r) {
+    for (int r = rows.begin; r < rows.end; ++r) {
 #pragma unroll
-      for (int c = 0; c < Tile::kColumns; c += 2) visit(r, c, words_[r][c / 2]);
+      for (int c = 0; c < Tile::kColumns; c += kRun) visit(r, c, words_[r][c / kRun]);
     }
   }
 
   const MatmulSoftmax& args_;
   int columns_;
   int64_t offsets_[Tile::kRows];
-  std::array<uint32_t, 2> words_[Tile::kRows][Tile::kColumns / 2];
+  Words words_[Tile::kRows][Tile::kColumns / kRun];
 };
 
 }  // namespace eaves::cuda

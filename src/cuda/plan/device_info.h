@@ -22,6 +22,8 @@ struct DeviceInfo {
   int architecture;
   /// The memory's nominal rate, in GB/s.
   int bandwidth;
+  /// A Hopper GPU that runs Hopper's code. Later ones, which can compile its PTX, have no warpgroup products.
+  bool runs_sm_90a = false;
 
   /// Without these, kernels also have no dependent launch, and cooperative grids stand in for clusters.
   [[nodiscard]] constexpr bool has_hopper_features() const { return architecture >= kHopper; }

@@ -48,6 +48,11 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+int capability(int device) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
 /// One-off set-up is illegal during graph capture, unless the thread relaxes its capture mode.
 class RelaxedCapture {
  public:
@@ -90,8 +95,7 @@ DeviceInfo describe(int device) {
   const cudaError_t status = cudaFuncGetAttributes(&built, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
-    const std::string needed = std::to_string(10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                                              attribute(cudaDevAttrComputeCapabilityMinor, device));
+    const std::string needed = std::to_string(capability(device));
     throw DeviceError("this build of eaves covers the GPU architectures " + architectures() +
                       ", but the device is sm_" + needed + ": rebuild with CUDAARCHS=" + needed +
                       " in the environment (80 is the oldest that works)");
@@ -107,7 +111,8 @@ DeviceInfo describe(int device) {
           .max_cluster =
               hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? largest_cluster(shared_bytes) : 1,
           .architecture = built.ptxVersion,
-          .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000)};
+          .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000),
+          .runs_sm_90a = hopper && capability(device) == kHopper};
 }
 
 cudaMemPool_t make_pool(int device) {

@@ -7,6 +7,8 @@
 
 namespace eaves::cuda {
 
+inline std::uint32_t address_of(const void* shared) { return emulator::shared_address(shared); }
+
 template <class T>
 void multiply_add(std::array<float, 4>& c, const std::array<std::uint32_t, 4>& a,
                   const std::array<std::uint32_t, 2>& b) {
