@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "core/axes.h"
 #include "cuda/attention/plan.h"
 #include "cuda/engine/reduce/reduce.cuh"
 #include "problem/softmax.h"
@@ -274,8 +275,7 @@ __global__ void upload(const __grid_constant__ UploadArgs args) {
 
 /// Makes one axis the innermost, so that neighbouring threads take neighbouring rows along it.
 Axes<2> with_innermost(Axes<2> rows, int axis) {
-  std::swap(rows.size[axis], rows.size[rows.rank - 1]);
-  for (auto& strides : rows.stride) std::swap(strides[axis], strides[rows.rank - 1]);
+  swap_axes(rows, axis, rows.rank - 1);
   return rows;
 }
 
