@@ -160,6 +160,16 @@ TEST(RowPlan, ASecondOperandThatOutgrowsL2IsStaged) {
   EXPECT_FALSE(plan_rows(job_of({8192, 4096, DType::f32}), traits, kH100).held);
 }
 
+TEST(RowPlan, LongRunsAreHeldOnlyWhereNothingElseIsRead) {
+  RowTraits traits = kTraits;
+  traits.read = 0b101;
+  traits.held_bytes = 128;
+  RowJob job = job_of({8, 32768});
+  EXPECT_TRUE(plan_rows(job, traits, kH100).held);
+  job.operands[2] = job.operands[0];
+  EXPECT_FALSE(plan_rows(job, traits, kH100).held);
+}
+
 TEST(RowPlan, OnlyBlocksThatHaveSuccessorsPrefetch) {
   EXPECT_EQ(plan_of({8192, 4096}).prefetched, 1U);
   EXPECT_EQ(plan_of({8, 4096}).prefetched, 0U);

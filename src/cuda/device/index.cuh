@@ -123,7 +123,7 @@ EAVES_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 EAVES_DEVICE int64_t block_index() { return blockIdx.x; }
 
 /// Keeps the optimiser from seeing how a value was made. It would work out again at every step what it could
-/// keep, and before the first what only the last needs.
+/// keep, and before the first what only the last needs, which then spills.
 EAVES_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;

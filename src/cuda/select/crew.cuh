@@ -55,7 +55,7 @@ class Crew {
   const SelectPlan& plan;
 
   [[nodiscard]] EAVES_DEVICE int blocks() const { return plan.grid.cluster; }
-  [[nodiscard]] EAVES_DEVICE int block() const { return static_cast<int>(blockIdx.x) & (blocks() - 1); }
+  [[nodiscard]] EAVES_DEVICE int block() const { return opaque(static_cast<int>(blockIdx.x)) & (blocks() - 1); }
   [[nodiscard]] EAVES_DEVICE bool leads() const { return block() == 0; }
   [[nodiscard]] EAVES_DEVICE int64_t row() const { return block_index() >> plan.cluster_log2; }
   /// Where a block's share of so many packs starts.

@@ -120,7 +120,7 @@ EAVES_DEVICE void draw_from_row(const Crew& crew, const Row& row, typename Row::
                });
   sum = reduce_lanes(sum, Plus{});
   Mass* sums = Crew::shared<Mass>();
-  if (lane_index() == 0) crew.in_leader(sums)[span] = sum;
+  if (opaque(lane_index()) == 0) crew.in_leader(sums)[span] = sum;
   crew.sync();
   if (!crew.leads()) return;
 
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(most_crew_threads(Row::kForm), 1)
   if (thread_index() == 0) options = args.row(at);
   shortlist.survey();
   __syncthreads();
-  const bool writes = crew.leads() && thread_index() == 0;
+  const auto writes = [&] { return crew.leads() && thread_index() == 0; };
   const bool greedy = options.temperature == 0 || options.top_k == 1;
 
   if (!greedy && options.top_k <= args.plan.most_bounded) {
@@ -170,14 +170,14 @@ __global__ void __launch_bounds__(most_crew_threads(Row::kForm), 1)
     if (ranks == nullptr) return;
     const C peak = Row::value_in(ranks[0]);
     if (std::abs(peak) < kInfinity<C>) return draw_from_list(row, ranks, {options, peak, args.peak_mass}, give);
-    if (writes) give(greedy_token(peak, row.column_in(ranks[0])));
+    if (writes()) give(greedy_token(peak, row.column_in(ranks[0])));
     return;
   }
 
   const auto best = shortlist.peak();
   const C peak = Row::value_in(best);
   if (greedy || !(std::abs(peak) < kInfinity<C>)) {
-    if (writes) give(greedy_token(peak, shortlist.first_in(best)));
+    if (writes()) give(greedy_token(peak, shortlist.first_in(best)));
     return;
   }
   const Probabilities<C> probabilities(options, peak, args.peak_mass);

@@ -91,7 +91,7 @@ class Shortlist {
     if (crew_.blocks() == 1) return best_;
     Rank* own = Crew::shared<Rank>();
     Rank* sets = own + block_threads();
-    own[thread_index()] = best_;
+    own[opaque(thread_index())] = best_;
     __syncthreads();
     // Neighbouring packs go to different sets, since a row's best are often neighbours.
     const int count = block_threads() >> crew_.plan.cluster_log2;
@@ -155,7 +155,8 @@ class Shortlist {
   }
 
   [[nodiscard]] EAVES_DEVICE int list_by_radix(int k) const {
-    const int most = std::min(crew_.plan.capacity, std::max(2 * k, int{kWarp}));
+    // A reference into the kernel's parameters would put the other number on the stack.
+    const int most = std::min(int{crew_.plan.capacity}, std::max(2 * k, int{kWarp}));
     Rank floor = 0;
     crew_.sync();
     if (thread_index() == 0) Crew::header().listed = 0;

@@ -15,12 +15,15 @@ struct Form {
   static constexpr bool kKnown = !std::is_void_v<T>;
   static constexpr bool kAligned = Aligned;
   static constexpr bool kHeld = false;
+  /// The operands that are known to be absent, a bit each.
+  static constexpr unsigned kAbsent = 0;
 };
 
 /// The first operand is T in registers. The others are aligned in global memory, and T, f32 or boolean.
-template <class T>
+template <class T, unsigned Absent>
 struct HeldForm : Form<T, true> {
   static constexpr bool kHeld = true;
+  static constexpr unsigned kAbsent = Absent;
 };
 
 template <class T, class C, std::size_t K>
@@ -48,7 +51,7 @@ class Chunk {
       : launch_(launch), rows_(rows), held_(held), first_(first), count_(Full ? K : count), visible_(visible) {}
 
   [[nodiscard]] EAVES_DEVICE bool has(int array) const {
-    return launch_.operands[array].mover != Mover::absent;
+    return (Form::kAbsent >> array & 1) == 0 && launch_.operands[array].mover != Mover::absent;
   }
 
   /// The number that one of the tile's columns has in this chunk, or -1.

@@ -8,10 +8,12 @@
 namespace eaves::cuda {
 
 /// One lane's run of one row. Its team is a whole warp, so all its addresses differ by constants.
-template <class Op, class T>
+/// If it is `Alone`, no other operand is read.
+template <class Op, class T, bool Alone>
 class HeldRun {
   static constexpr int kChunk = Op::kChunk;
-  static constexpr int kChunks = held_columns(Op::kHeldBytes, kWidth<T>) / kChunk;
+  static constexpr int kChunks = held_columns(Alone ? Op::kHeldBytes : 0, kWidth<T>) / kChunk;
+  static constexpr unsigned kRead = Alone ? 1 : Op::kRead;
   static constexpr int kQuads = kChunk / kQuad;
 
  public:
@@ -31,7 +33,7 @@ class HeldRun {
     const unsigned wanted = launch_.spans & (is_first_row ? ~0U : launch_.varying);
 #pragma unroll
     for (int array = 1; array < kOperandsOf<Op>; ++array) {
-      if (((Op::kRead & wanted) >> array & 1) == 0) continue;
+      if (((kRead & wanted) >> array & 1) == 0) continue;
       // Neighbouring lanes share a sector, so each asks for another quad of the chunk.
 #pragma unroll 1
       for (int k = (lane_index() & (kQuads - 1)) * kQuad; k < count_; k += kChunk) {
@@ -44,7 +46,7 @@ class HeldRun {
   EAVES_DEVICE void prefetch_later(int columns) const {
 #pragma unroll
     for (int array = 0; array < kOperandsOf<Op>; ++array) {
-      if (((Op::kRead & launch_.prefetched) >> array & 1) == 0) continue;
+      if (((kRead & launch_.prefetched) >> array & 1) == 0) continue;
       const Staging& staging = launch_.operands[array];
       prefetch_span(rows_[array] + launch_.rows_ahead * staging.row_stride, columns * staging.width);
     }
@@ -76,8 +78,8 @@ class HeldRun {
       if (c * kChunk >= (SkipsHidden ? visible_ : count_)) break;
 #pragma unroll
       for (int q = c * kQuads; q < (c + 1) * kQuads; ++q) forget_widened(quads_[q]);
-      body(Chunk<float, kChunk, HeldForm<T>, false>(launch_, rows_, c * kChunk * kWarp, count_ - c * kChunk,
-                                                    visible_ - c * kChunk, quads_ + c * kQuads));
+      body(Chunk<float, kChunk, HeldForm<T, Op::kRead & ~kRead>, false>(
+          launch_, rows_, c * kChunk * kWarp, count_ - c * kChunk, visible_ - c * kChunk, quads_ + c * kQuads));
     }
   }
 
@@ -93,12 +95,22 @@ class HeldRun {
   Pack<T, kQuad> quads_[kChunks * kQuads];
 };
 
+/// A warp's row of the tile, and its segment of that.
+struct HeldPlace {
+  int row;
+  int segment;
+};
+
+/// Worked out again at each use, as nothing but the run fits in the registers while it is measured.
+EAVES_DEVICE HeldPlace held_place(const RowLaunch& launch, int slice) {
+  const auto [r, team] = launch.teams_of_a_row.divide(opaque(thread_index()) / kWarp);
+  return {r, slice * launch.slice_segments + team};
+}
+
 /// Gives a segment's state to every block of its row, and returns the whole row's.
 template <class State>
 EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own, int slice, int round) {
-  // Worked out again, as nothing but the run fits in the registers while it is measured.
-  const auto [r, team] = launch.teams_of_a_row.divide(opaque(thread_index()) / kWarp);
-  const int segment = slice * launch.slice_segments + team;
+  const auto [r, segment] = held_place(launch, slice);
   const int lane = lane_index();
   State* states = reinterpret_cast<State*>(dynamic_shared() + launch.states_offset) +
                   (round * launch.tile_rows + r) * launch.segments;
@@ -114,7 +126,7 @@ EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own,
   return lane_share(states, launch.segments, lane, kWarp).across(kWarp);
 }
 
-template <class Op, class T>
+template <class Op, class T, bool Alone>
 EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   using State = Op::State;
   const RowLaunch& launch = args.launch;
@@ -130,7 +142,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   const Tile::Place tile{exists ? number : 0, first, 1, exists ? static_cast<int>(launch.columns) - first : 0,
                          0};
   const RowPlace place{launch, tile, 0, exists && first == 0};
-  HeldRun<Op, T> run(place);
+  HeldRun<Op, T, Alone> run(place);
   if (launch.prefetched == 0 || number < launch.rows_ahead) run.prefetch(number == 0);
   begin_kernel();
 
@@ -151,7 +163,8 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
       state = state.across(kWarp);
       if (is_cooperative(args)) {
         State* states = exchanged_states(args, place, round);
-        if (lane_index() == 0 && segment < launch.segments) states[segment] = state;
+        const int own = held_place(launch, slice).segment;
+        if (lane_index() == 0 && own < launch.segments) states[own] = state;
         await_states(args);
         state = lane_share(states, launch.segments, lane_index(), kWarp).across(kWarp);
       } else if (launch.segments > 1) {
@@ -168,14 +181,14 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   }
 }
 
-template <class Op, class T>
+template <class Op, class T, bool Alone>
 __global__ void __launch_bounds__(resident_row_threads(kWidth<float>, kArchitecture), 1)
     hold_rows(const __grid_constant__ RowArgs<Op> args) {
   auto task = static_cast<int>(block_index());
 #pragma unroll 1
   do {
     // Nothing is worth a register from one task to the next.
-    hold_task<Op, T>(args, task, opaque(thread_index()));
+    hold_task<Op, T, Alone>(args, task, opaque(thread_index()));
   } while (is_cooperative(args) && (task += gridDim.x) < args.launch.tasks);
 }
 

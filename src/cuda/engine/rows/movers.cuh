@@ -102,6 +102,8 @@ EAVES_DEVICE void move_quads(const RowLaunch& launch, int array) {
        row += staging.crews * Rows) {
     std::byte* memory = row_in_memory(launch, array, row);
     std::byte* shared = row_in_shared(launch, array, row);
+    // Otherwise what follows from the row is kept across the loads, and spills.
+    row = opaque(row);
     const auto in_memory = [&](int column) {
       return reinterpret_cast<T*>(memory + column * staging.column_stride);
     };

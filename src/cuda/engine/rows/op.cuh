@@ -45,7 +45,8 @@ struct RowOp {
   /// How much of a segment a lane takes. Longer runs cost fewer instructions, and shorter ones give a row more
   /// threads.
   static constexpr int kRunBytes = 128;
-  /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns.
+  /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns, in a
+  /// job that reads only its first operand. Such jobs then get kernels of their own.
   static constexpr int kHeldBytes = 0;
   /// Heavy arithmetic has none for a run of f32, which is then staged.
   static constexpr bool kHoldsF32 = true;

@@ -74,6 +74,9 @@ class Planner {
     for (int array = kMaxRowOperands - 1; array >= 0; --array) {
       if (runs_along_rows(job, array)) across_width_ = size_of(job.operands[array].type);
     }
+    plan_.reads_alone = true;
+    for (int array = 1; array < kMaxRowOperands; ++array)
+      plan_.reads_alone &= (traits.read >> array & 1) == 0 || job.operands[array].data == nullptr;
     const bool outer = runs_along_rows(job, 0) && job.rows.inner_size() >= kWarp / kOuterLanes;
     plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits, outer);
   }
@@ -178,7 +181,7 @@ class Planner {
     const bool loads =
         first.mover == Mover::spans && tree.interleaved && (first.aligned_quads || (traits_.written & 1) == 0);
     const bool fits = (type != DType::f32 || traits_.holds_f32) && tree.lanes == kWarp &&
-                      tree.run <= held_columns(traits_.held_bytes, size_of(type)) &&
+                      tree.run <= held_columns(plan_.reads_alone ? traits_.held_bytes : 0, size_of(type)) &&
                       tree.segments <= most_held_segments();
     return traits_.compute_width == sizeof(float) && traits_.summed == 0 && loads && fits &&
            std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain) &&

@@ -71,6 +71,8 @@ struct RowPlan {
   RowDriver driver;
   /// Each thread holds one run in registers. Otherwise the tile is staged in shared memory.
   bool held;
+  /// Only the first operand is read.
+  bool reads_alone;
   RowTree tree;
   /// Tiles do not cross from one band of rows into the next.
   int64_t band_rows;

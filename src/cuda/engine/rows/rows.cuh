@@ -62,7 +62,9 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
   if constexpr (std::is_same_v<typename Op::C, float> && Op::kSummed == 0) {
     if (args.launch.held) {
       const DType type = args.launch.operands[0].type;
-      const auto holder = []<class T>(std::type_identity<T>) { return hold_rows<Op, T>; };
+      const auto holder = [&]<class T>(std::type_identity<T>) {
+        return args.launch.reads_alone ? hold_rows<Op, T, (Op::kHeldBytes > 0)> : hold_rows<Op, T, false>;
+      };
       if constexpr (Op::kHoldsF32) {
         kernel = with_type<f16, bf16, float>(type, holder);
       } else {

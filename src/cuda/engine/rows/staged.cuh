@@ -44,7 +44,7 @@ class TileWork {
 
   /// Threads with no row go through the same steps with no columns, since all must meet at each barrier.
   EAVES_DEVICE void by_teams() {
-    const Tile::Place tile = Tile::of_block().place;
+    const Tile::Place& tile = Tile::of_block().place;
     const auto [first_row, team] = launch_.teams_of_a_row.divide(thread_index() >> launch_.lanes_log2);
     team_ = team;
     first_column_ = team * launch_.segment_columns + member() * launch_.lane_step;
@@ -226,7 +226,7 @@ EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
   const RowLaunch& launch = args.launch;
   // A block must be running, and done with its last tile, before another may write to its shared memory.
   if (launch.driver == RowDriver::cluster) cluster_arrive();
-  if (thread_index() < kOperandsOf<Op>) locate_tile(launch, task, thread_index());
+  if (const int array = opaque(thread_index()); array < kOperandsOf<Op>) locate_tile(launch, task, array);
   __syncthreads();
   if (is_first) begin_kernel();
 
@@ -265,8 +265,8 @@ __global__ void __launch_bounds__(resident_row_threads(kWidth<typename Op::C>, k
   } else {
     clear_sums<typename Op::C, Op::kSummed>(args.launch);
 #pragma unroll 1
-    for (int64_t task = block_index(); task < args.launch.tasks; task += args.launch.grid.blocks) {
-      run_task(args, static_cast<int>(task), task == block_index());
+    for (unsigned task = blockIdx.x; task < args.launch.tasks; task += gridDim.x) {
+      run_task(args, static_cast<int>(task), task == blockIdx.x);
       __syncthreads();
     }
     const Tile::Place tile = Tile::of_block().place;

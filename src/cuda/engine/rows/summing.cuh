@@ -108,7 +108,7 @@ class SummingRun {
     // The compiler would otherwise work these out again at each use.
     r_ = opaque(r);
     team_ = opaque(team);
-    first_ = opaque(start + member * kQuad);
+    first_ = start + member * kQuad;
     walk_ = {launch_.tree.lanes, opaque(member), launch_.quad_step, opaque(reach),
              opaque(launch_.run_below(reach, launch_.quad_step_log2))};
     shared_slot_ = opaque(slot_of_thread(launch_, team * kWarp + member));
