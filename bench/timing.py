@@ -23,7 +23,7 @@ from eaves import _native
 from workload import Bound, parts
 
 ROUNDS = 13
-CPU_ROUNDS = 31
+CPU_ROUNDS, CPU_BURST = 7, 4
 ROTATED_BYTES = 300e6  # several times any cache
 
 
@@ -60,15 +60,21 @@ def wall_times(calls: Mapping[str, Sequence[Bound]]) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in calls}
     kept = deque[object]()  # or malloc would give each result the memory of the last, which is in the cache
     sets = itertools.count(2)
-    for _ in range(max(CPU_ROUNDS, *map(len, calls.values()))):
+
+    def timed(call: Bound) -> float:
+        begun = time.perf_counter()
+        kept.append(call())
+        taken = time.perf_counter() - begun
+        if (len(kept) - 1) * sum(getattr(part, "nbytes", 0) for part in parts(kept[-1])) > ROTATED_BYTES:
+            kept.popleft()
+        return taken
+
+    for _ in range(CPU_ROUNDS):
         for name, turns in calls.items():
-            if len(times[name]) >= 3 and sum(times[name]) > 1:
+            if sum(times[name]) > 1:
                 continue  # PyTorch takes seconds over a 16-bit product on some CPUs
-            call, begun = turns[next(sets) % len(turns)], time.perf_counter()
-            kept.append(call())
-            times[name].append(time.perf_counter() - begun)
-            if (len(kept) - 1) * sum(getattr(part, "nbytes", 0) for part in parts(kept[-1])) > ROTATED_BYTES:
-                kept.popleft()
+            burst = [timed(turns[next(sets) % len(turns)]) for _ in range(CPU_BURST)]
+            times[name] += burst[1:]  # the first wakes the threads that another contender left asleep
     return times
 
 
