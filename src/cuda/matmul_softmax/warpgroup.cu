@@ -32,7 +32,6 @@ struct Panel {
 /// For a b whose columns run along k.
 template <class T, class Shape>
 class WarpgroupTile : public ScoreTile<T, Shape, kLanes<T>> {
-  using Base = ScoreTile<T, Shape, kLanes<T>>;
   static_assert(Shape::kWarps % 4 == 0 && Shape::kSlabs <= 2);
 
  public:
