@@ -23,8 +23,9 @@ export PATH=$build/venv/bin:$PATH
 pip install --quiet auditwheel patchelf cmake ninja nanobind scikit-build-core
 
 rm -rf "$build/licensed" "$build/raw"
+mapfile -t headers < <(grep --only-matching --perl-regexp 'CONDA \K\S+=\S+' cmake/Dependencies.cmake)
 micromamba create --yes --quiet --no-deps --prefix "$build/licensed" --override-channels --channel conda-forge \
-  libhwy=1.4 dlpack=1.3 ld_impl_linux-64
+  "${headers[@]}" ld_impl_linux-64
 python packaging/licenses.py "$build/licensed" "$build/licenses"
 
 pip wheel --no-deps --no-build-isolation --wheel-dir "$build/raw" . \
