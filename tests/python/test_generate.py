@@ -84,6 +84,9 @@ def their_logprobs(folder, prompt, tokens):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 ignores the config's limit
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
     ids = AutoTokenizer.from_pretrained(folder)(prompt).input_ids
     return model(torch.tensor([ids + tokens[:-1]])).logits[0, len(ids) - 1 :].log_softmax(-1)
 

@@ -79,7 +79,8 @@ def test_every_accepted_size_of_none_or_one(case, torch_place):
         )
     for arguments in forms:
         try:
-            case.function(**arguments)
+            # Only the CPU refuses an index that the cut has put out of range.
+            case.function(**each_array(arguments, lambda x: x.cpu()))
         except (TypeError, ValueError):
             continue
         _, found = gradients(case.function, arguments, case.differentiable.split())
