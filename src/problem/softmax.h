@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdlib>
+#include <optional>
 #include <span>
 
 #include "core/operand.h"
@@ -147,6 +149,20 @@ struct MergeProblem {
   int64_t out_feature_stride;
   Axes<2> rows;
   bool base_two;
+
+  /// The row axis along which the first part's elements lie closest, if that is closer than its features do.
+  [[nodiscard]] std::optional<int> transposed_axis() const {
+    std::optional<int> found;
+    if (stacks.empty()) return found;
+    int64_t closest = std::abs(stacks[0].feature_stride);
+    for (int axis = 0; axis < rows.rank; ++axis) {
+      const int64_t step = std::abs(stacks[0].rows.stride[kValue][axis]);
+      if (step == 0 || step >= closest) continue;
+      closest = step;
+      found = axis;
+    }
+    return found;
+  }
 };
 
 }  // namespace eaves

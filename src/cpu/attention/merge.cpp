@@ -28,17 +28,9 @@ struct Batching {
 
   /// Where the first part is transposed, they are its neighbours, so that its lines are fetched once.
   static Batching of(const MergeProblem& problem, int64_t pitch) {
-    Batching batching{problem.rows.rank - 1,
-                      std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMergedRows)};
-    if (problem.stacks.empty()) return batching;
-    const MergeProblem::Stack& first = problem.stacks.front();
-    int64_t nearest = first.feature_stride;
-    for (int axis = 0; axis < first.rows.rank; ++axis) {
-      if (!Strides{first.rows.stride[kValue][axis], nearest}.transposed()) continue;
-      nearest = first.rows.stride[kValue][axis];
-      batching = {axis, kMergedRows};
-    }
-    return batching;
+    if (const auto axis = problem.transposed_axis()) return {*axis, kMergedRows};
+    return {problem.rows.rank - 1,
+            std::clamp<int64_t>(kTileElements / std::max<int64_t>(pitch, 1), 1, kMergedRows)};
   }
 };
 

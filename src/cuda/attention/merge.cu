@@ -166,8 +166,8 @@ __global__ void __launch_bounds__(General || kWidth<T> == 8 || kArchitecture > k
   };
   if (!General) find_batch(first_part);
   const Offsets<2> offsets = args.rows(exists ? row : 0);
-  const int64_t out_offset = settled(offsets[MergeProblem::kValue]);
-  C* out_lse = settled(static_cast<C*>(args.out_lse) + offsets[MergeProblem::kLse]);
+  const int64_t out_offset = opaque(offsets[MergeProblem::kValue]);
+  C* out_lse = opaque(static_cast<C*>(args.out_lse) + offsets[MergeProblem::kLse]);
   const auto features = static_cast<Index>(args.features);
   const bool spread = args.layout == MergeLayout::ragged;
   const int gap = spread ? args.pack_threads.value() : 1;
@@ -279,15 +279,6 @@ Axes<2> with_innermost(Axes<2> rows, int axis) {
   return rows;
 }
 
-/// The row axis whose elements lie closer than the features do, if there is one.
-std::optional<int> transposed_axis(const MergeProblem::Stack& stack) {
-  const int64_t* strides = stack.rows.stride[MergeProblem::kValue];
-  const int64_t* closest = std::ranges::min_element(strides, strides + stack.rows.rank, {},
-                                                    [](int64_t stride) { return std::abs(stride); });
-  if (*closest == 0 || std::abs(*closest) >= std::abs(stack.feature_stride)) return std::nullopt;
-  return closest - strides;
-}
-
 std::array<int64_t, 2> in_bytes(const MergeProblem::Stack& stack, int64_t value_stride, int64_t lse_stride) {
   return {value_stride * size_of(stack.value.type), lse_stride * size_of(compute_type(stack.value.type))};
 }
@@ -327,7 +318,7 @@ void run(const MergeProblem& problem, const Queue& queue) {
                (problem.depth == 1 || stack.depth_stride[MergeProblem::kValue] % lanes == 0);
     largest_index = std::max<uint64_t>(largest_index, stack.feature_stride);
   }
-  const auto transposed = problem.stacks.empty() ? std::nullopt : transposed_axis(problem.stacks[0]);
+  const auto transposed = problem.transposed_axis();
   const int innermost = transposed.value_or(problem.rows.rank - 1);
   const MergeShape shape{.rows = problem.rows.count(),
                          .parts = std::ssize(problem.stacks) * problem.depth,
