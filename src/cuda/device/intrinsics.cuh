@@ -32,17 +32,23 @@ EAVES_DEVICE void begin_kernel() {
 #endif
 }
 
-/// Lets the next kernel take its place on the multiprocessors, where it waits in begin_kernel().
+/// Lets the next kernel take its place on the multiprocessors, where it waits in begin_kernel(). Short kernels
+/// call this before their own wait, so that a product after several of them can already prefetch its weight.
 EAVES_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// A 64-bit value or address, worked out by this point: the optimiser would leave that until after a wait.
+/// An integer or address that is worked out here, in a way that the optimiser cannot see. It would leave until
+/// after a wait what could come before, work out at every step what it could keep, and keep what then spills.
 template <class T>
-EAVES_DEVICE T settled(T value) {
-  asm volatile("" : "+l"(value));
+EAVES_DEVICE T opaque(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
   return value;
 }
 
@@ -77,6 +83,20 @@ EAVES_DEVICE std::array<std::uint32_t, 4> load_words_once(const void* address) {
 EAVES_DEVICE void store_global(void* address, const std::uint32_t (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),
                "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+/// store_global() with no branch, which would keep the compiler from mixing the code on either side.
+EAVES_DEVICE void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+EAVES_DEVICE void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[2]) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p st.global.v2.b32 [%0], {%1, %2};\n}" ::"l"(address),
+               "r"(words[0]), "r"(words[1]), "r"(static_cast<int>(wanted))
                : "memory");
 }
 

@@ -58,12 +58,17 @@ EAVES_DEVICE void copy_async_padded(void* shared, const void* global, int bytes)
                : "memory");
 }
 
-/// store_global() with no branch, which would keep the compiler from mixing the code on either side.
-EAVES_DEVICE void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(address),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
-      : "memory");
+/// copy_async_padded() of what is read once. L2 gives it up first, which made a plain stream 2 to 6% quicker
+/// on an H100.
+EAVES_DEVICE void stream_async(void* shared, const void* global, int bytes) {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  // Before CUDA 13.4, ptxas emits an illegal instruction if it folds a uniform term of the target into a copy
+  // that has a policy. It can fold nothing across a minimum.
+  const std::uint32_t target = std::min(address_of(shared), 1U << 31);
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(global), "r"(bytes), "l"(policy)
+               : "memory");
 }
 
 /// Counts the bytes that the blocks of a cluster send to this one, a round at a time. Unlike cluster_sync(),

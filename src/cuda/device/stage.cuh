@@ -31,10 +31,8 @@ EAVES_DEVICE T* stage(std::byte* shared, const T* span, int count) {
 /// wait_copies() for a number of groups, up to `Most`, that only the plan knows.
 template <int Most>
 EAVES_DEVICE void wait_copies_but(int pending) {
-  wait_copies<Most>();
-  if constexpr (Most > 0) {
-    if (pending < Most) wait_copies_but<Most - 1>(pending);
-  }
+  if (pending <= Most) wait_copies<Most>();
+  if constexpr (Most > 0) wait_copies_but<Most - 1>(pending);
 }
 
 EAVES_DEVICE void finish_staging() {

@@ -71,7 +71,7 @@ class TableAngles {
   template <int N>
   [[nodiscard]] EAVES_DEVICE Place<N> locate(int64_t batch, int64_t pair) const {
     const auto offset = [&](const AngleTable& table) {
-      return settled(batch * table.batch_stride + pair * table.pair_stride);
+      return opaque(batch * table.batch_stride + pair * table.pair_stride);
     };
     return {offset(tables_[0]), offset(tables_[1])};
   }
@@ -156,7 +156,7 @@ class PhaseAngles {
   [[nodiscard]] EAVES_DEVICE Place<N> locate(int64_t /*batch*/, int64_t pair) const {
     Place<N> place;
 #pragma unroll
-    for (int i = 0; i < N; ++i) place.turns[i] = settled(turns_[pair + i]);
+    for (int i = 0; i < N; ++i) place.turns[i] = opaque(turns_[pair + i]);
     return place;
   }
 

@@ -46,15 +46,15 @@ __global__ void __launch_bounds__(kRopeThreads)
     const int own = std::min(i, heads - 1);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      from[side][i] = settled(in + own * array.in_strides.head + side * gap * array.in_strides.feature);
-      to[side][i] = settled(origin + own * array.out_strides.head + side * gap * array.out_strides.feature);
+      from[side][i] = opaque(in + own * array.in_strides.head + side * gap * array.in_strides.feature);
+      to[side][i] = opaque(origin + own * array.out_strides.head + side * gap * array.out_strides.feature);
     }
   }
   const auto angle_place = args.angles.template locate<1>(batch, rotates ? unit : 0);
-  const int64_t position_offset = settled(args.tokens.position_offset(batch, token, angle_place.section(0)));
+  const int64_t position_offset = opaque(args.tokens.position_offset(batch, token, angle_place.section(0)));
   if (heads == 0) return;
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
 
   const int64_t slot = args.tokens.slot_of(array, token);
   const int64_t position = rotates ? args.tokens.position_at(position_offset, token) : 0;

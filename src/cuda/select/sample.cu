@@ -156,8 +156,8 @@ __global__ void __launch_bounds__(most_crew_threads(Row::kForm), 1)
     args.out[args.offsets.offset(crew.row(), SampleArrays::kOut)] = token;
   };
   Shortlist shortlist(crew, row);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   SampleRow& options = Crew::header().options;
   if (thread_index() == 0) options = args.row(at);
   shortlist.survey();

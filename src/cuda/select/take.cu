@@ -49,8 +49,8 @@ __global__ void __launch_bounds__(kTakeThreads) take_aligned(const __grid_consta
   Piece pieces[kTakeUnroll];
 #pragma unroll
   for (int i = 0; i < kTakeUnroll; ++i) pieces[i] = Piece(args, i);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   int64_t indices[kTakeUnroll];
 #pragma unroll
   for (int i = 0; i < kTakeUnroll; ++i) indices[i] = pieces[i].index(args);
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(kTakeThreads) take_aligned(const __grid_consta
 
 __global__ void __launch_bounds__(kTakeThreads) take_shifted(const __grid_constant__ TakeArgs args) {
   using Bytes = Window<std::uint8_t>;
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   Bytes windows[kTakeUnroll];
   std::uint8_t* targets[kTakeUnroll] = {};
 #pragma unroll

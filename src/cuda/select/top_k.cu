@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(most_crew_threads(Row::kForm), 1)
   const Crew crew(args.plan);
   const Row row = args.row<Row>(args.offsets(crew.row()));
   Shortlist shortlist(crew, row);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   if (args.k == 1 || args.k <= args.plan.most_bounded) shortlist.survey();
   if (args.k == 1) {
     const auto peak = shortlist.peak();
@@ -65,8 +65,8 @@ __global__ void __launch_bounds__(kWarpRowThreads) top_k_by_warps(const __grid_c
   const int64_t index = block_index() * (kWarpRowThreads / kWarp) + warp_index();
   const Offsets<3> at = args.offsets(index);
   const Row row = args.row<Row>(at);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   if (index >= args.rows) return;
   Rank ranks[Packs][Row::kLength] = {};
 #pragma unroll
@@ -101,8 +101,8 @@ __global__ void __launch_bounds__(kWarpRowThreads, 8) top_k_by_lists(const __gri
   const int64_t index = block_index() * (kWarpRowThreads / kWarp) + warp_index();
   const Offsets<3> at = args.offsets(index);
   const Row row = args.row<Row>(at);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   if (index >= args.rows) return;
   WarpList<Row>::first(row, args.k, Crew::shared<std::byte>(warp_index() * args.plan.warp_bytes),
                        [&](int place, int column) { args.write(row, at, place, column); });

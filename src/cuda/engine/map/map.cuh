@@ -20,9 +20,9 @@ __global__ void __launch_bounds__(kMapThreads) map_elements(const __grid_constan
   const int64_t index = block_index() * kMapThreads + thread_index();
   Offsets<kArraysOf<Op>> at = args.offsets(index);
 #pragma unroll
-  for (int64_t& offset : at) offset = settled(offset);
-  begin_kernel();
+  for (int64_t& offset : at) offset = opaque(offset);
   admit_next_kernel();
+  begin_kernel();
   Op op = args.op;
   op.prepare();
   if (op.idle() || index >= args.count) return;

@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kMapThreads) map_dense(const __grid_constant__
   constexpr int N = std::min(kLanes<In>, kLanes<Out>);
   const int64_t start = (block_index() * kMapThreads + thread_index()) * N;
   const int left = at_most(args.count - start, N);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   Op op = args.op;
   op.prepare();
   if (op.idle() || left == 0) return;
@@ -45,16 +45,20 @@ __global__ void __launch_bounds__(kMapThreads) map_dense(const __grid_constant__
 template <class Op>
 struct AlignedMap : MapArgs<Op> {
   int packs;
+  int block_packs;
   SmallIndexer<kArraysOf<Op>> offsets;
 };
 
 /// Runs of whole, aligned packs, such as the rows of a matrix with a bias, or with a broadcast column.
 template <class Op, class T>
 __global__ void __launch_bounds__(kMapThreads) map_aligned(const __grid_constant__ AlignedMap<Op> args) {
-  const int start = static_cast<int>(block_index()) * (kMapUnroll * kMapThreads) + thread_index();
+  const int first = static_cast<int>(block_index()) * args.block_packs;
+  const int start = first + thread_index();
+  const int end = std::min(first + args.block_packs, args.packs);
   const auto is_column = [&](int i) {
     return kLanes<T> > 1 && args.offsets.axis[0].stride[Op::kOutputs + i] == 0;
   };
+  admit_next_kernel();
   begin_kernel();
   Op op = args.op;
   op.prepare();
@@ -64,7 +68,7 @@ __global__ void __launch_bounds__(kMapThreads) map_aligned(const __grid_constant
   Offsets<kArraysOf<Op>> at[kMapUnroll];
 #pragma unroll
   for (int u = 0; u < kMapUnroll; ++u) {
-    if (start + u * kMapThreads >= args.packs) break;
+    if (start + u * kMapThreads >= end) break;
     at[u] = args.offsets(start + u * kMapThreads);
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
@@ -72,10 +76,9 @@ __global__ void __launch_bounds__(kMapThreads) map_aligned(const __grid_constant
       in[u][i] = is_column(i) ? load_some(from, 0, 1) : load(from);
     }
   }
-  admit_next_kernel();
 #pragma unroll
   for (int u = 0; u < kMapUnroll; ++u) {
-    if (start + u * kMapThreads >= args.packs) break;
+    if (start + u * kMapThreads >= end) break;
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
       if (!is_column(i)) continue;
@@ -157,7 +160,10 @@ void launch_aligned(const Op& op, const MapArrays& arrays, const MapPlan& plan, 
   packs.size[packs.rank - 1] /= kLanes<T>;
   for (auto& strides : packs.stride) strides[packs.rank - 1] *= kLanes<T>;
   launch(map_aligned<Op, T>, plan.grid, queue,
-         {{op, arrays}, static_cast<int>(packs.count()), SmallIndexer<kArraysOf<Op>>(packs)});
+         {{op, arrays},
+          static_cast<int>(packs.count()),
+          plan.turns * kMapThreads,
+          SmallIndexer<kArraysOf<Op>>(packs)});
 }
 
 template <class T, class Op>

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMapThreads) map_periodic(const __grid_constan
   };
   if (whole) {
 #pragma unroll
-    for (int u = 0; u < kPeriodicUnroll; ++u) store(args.out + start + u * step, result(packs[u]));
+    for (int u = 0; u < kPeriodicUnroll; ++u) store_global(args.out + start + u * step, result(packs[u]).word);
     return;
   }
 #pragma unroll 1

@@ -71,7 +71,11 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
   const bool has_packs = kernels == MapKernels::packs || kernels == MapKernels::moves;
   if (has_packs && whole_packs && axes.inner_size() % lanes == 0 &&
       count / lanes <= std::numeric_limits<int>::max() - kMapThreads * kMapUnroll) {
-    return covering(aligned, lanes * kMapUnroll);
+    const int turns =
+        count / lanes <= int64_t{2} * device.max_threads * device.multiprocessors ? 1 : kMapUnroll;
+    MapPlan plan = covering(aligned, lanes * turns);
+    plan.turns = turns;
+    return plan;
   }
   if (kernels == MapKernels::packs) {
     if (const auto plan = plan_periodic(arrays, lanes, device)) return *plan;

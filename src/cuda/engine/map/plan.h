@@ -40,6 +40,8 @@ struct MapPlan {
   /// periodic: which input repeats, and how many packs lie between a thread's.
   int row = 0;
   int64_t step = 0;
+  /// aligned: the packs of a thread. One, unless that takes more threads than the GPU holds.
+  int turns = 0;
   std::optional<TilePlan> tiles = std::nullopt;
   std::optional<TransposePlan> transpose = std::nullopt;
 };

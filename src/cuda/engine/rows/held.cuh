@@ -150,7 +150,6 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
     run.hide_from(std::min(tile.columns, at_most(args.op.visible(place), kLongestHeldRow) - first));
   run.load();
   auto row = args.op.begin(place);
-  admit_next_kernel();
   if (lane_index() == 0 && number + launch.rows_ahead < launch.band_rows)
     run.prefetch_later(std::min(tile.columns, launch.segment_columns));
 
@@ -184,6 +183,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
 template <class Op, class T, bool Alone>
 __global__ void __launch_bounds__(resident_row_threads(kWidth<float>, kArchitecture), 1)
     hold_rows(const __grid_constant__ RowArgs<Op> args) {
+  admit_next_kernel();
   auto task = static_cast<int>(block_index());
 #pragma unroll 1
   do {

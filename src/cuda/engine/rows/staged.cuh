@@ -243,7 +243,6 @@ EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
   if (launch.prefetched != 0 && thread_index() >= block_threads() - kWarp) {
     prefetch_later_tile(launch, task, thread_index() % kWarp);
   }
-  if (is_first) admit_next_kernel();
   wait_copies();
   __syncthreads();
   if (launch.driver == RowDriver::cluster) cluster_wait();
@@ -260,6 +259,7 @@ EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
 template <class Op>
 __global__ void __launch_bounds__(resident_row_threads(kWidth<typename Op::C>, kArchitecture), 1)
     stage_rows(const __grid_constant__ RowArgs<Op> args) {
+  admit_next_kernel();
   if constexpr (Op::kSummed == 0 && kArchitecture >= kHopper) {
     run_task(args, static_cast<int>(block_index()), true);
   } else {

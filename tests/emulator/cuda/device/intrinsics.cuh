@@ -30,23 +30,29 @@ inline void prefetch_to_l2(const void* /*address*/) {}
 inline void prefetch_packs_to_l2(const void* /*address*/, int /*bytes*/) {}
 
 template <class T>
-T settled(T value) {
+T opaque(T value) {
   return value;
 }
 
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
 /// Its alignment lets UBSan catch what would fault on a GPU.
-struct alignas(16) AlignedWords {
-  std::array<std::uint32_t, 4> words;
+template <std::size_t Words>
+struct alignas(4 * Words) AlignedWords {
+  std::array<std::uint32_t, Words> words;
 };
 
 inline std::array<std::uint32_t, 4> load_words_once(const void* address) {
-  return static_cast<const AlignedWords*>(address)->words;
+  return static_cast<const AlignedWords<4>*>(address)->words;
 }
 
 inline void store_global(void* address, const std::uint32_t (&words)[4]) {
-  *static_cast<AlignedWords*>(address) = {std::to_array(words)};
+  *static_cast<AlignedWords<4>*>(address) = {std::to_array(words)};
+}
+
+template <std::size_t Words>
+void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[Words]) {
+  if (wanted) *static_cast<AlignedWords<Words>*>(address) = {std::to_array(words)};
 }
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }

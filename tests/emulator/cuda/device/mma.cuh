@@ -27,8 +27,8 @@ inline void copy_async_padded(void* shared, const void* global, int bytes) {
   if (bytes > 0) std::memcpy(shared, global, bytes);
 }
 
-inline void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
-  if (wanted) store_global(address, words);
+inline void stream_async(void* shared, const void* global, int bytes) {
+  copy_async_padded(shared, global, bytes);
 }
 
 class Mailbox {
