@@ -6,11 +6,11 @@
 namespace eaves::cuda {
 namespace {
 
-constexpr ChunkFormat kHalves{.x_pitch = 144, .groups = 0, .zeros = false, .sum_bytes = 4, .x_tile_counts = 15};
-constexpr ChunkFormat kNibbles{.x_pitch = 576, .groups = 2, .zeros = true, .sum_bytes = 4, .x_tile_counts = 15};
+constexpr ChunkFormat kHalves{.x_pitch = 128, .groups = 0, .zeros = false, .sum_bytes = 4, .x_tile_counts = 15};
+constexpr ChunkFormat kNibbles{.x_pitch = 512, .groups = 2, .zeros = true, .sum_bytes = 4, .x_tile_counts = 15};
 /// The most shared memory that any format asks for.
 constexpr ChunkFormat kNarrowNibbles{
-    .x_pitch = 544, .groups = 16, .zeros = true, .sum_bytes = 4, .x_tile_counts = 2};
+    .x_pitch = 512, .groups = 16, .zeros = true, .sum_bytes = 4, .x_tile_counts = 2};
 constexpr ChunkFormat kDoubles{.x_pitch = 128, .groups = 0, .zeros = false, .sum_bytes = 8, .x_tile_counts = 1};
 
 void expect_fits(const LinearShape& shape, const LinearPlan& plan, const DeviceInfo& device) {

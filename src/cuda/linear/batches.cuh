@@ -10,15 +10,20 @@ namespace eaves::cuda {
 
 class Batches {
  public:
-  /// Without experts this reads no global memory.
+  /// Without experts, neither this nor find() reads global memory.
   EAVES_DEVICE Batches(const LinearArgs& args, int slot) : args_(args) {
+    if (args.routed) expert_ = args.plan.slot_is_row ? choice_of(slot) : slot - 1;
+  }
+
+  /// Counts the slot's rows.
+  EAVES_DEVICE void find(int slot) {
+    const LinearArgs& args = args_;
     const LinearPlan& plan = args.plan;
     if (!args.routed) {
       first_ = int64_t{slot} * plan.batch_rows;
       count_ = at_most(args.row_count - first_, plan.batch_rows);
       return;
     }
-    expert_ = plan.slot_is_row ? choice_of(slot) : slot - 1;
     // A match before the slot's own row makes the total negative.
     constexpr int kTaken = -(1 << 16);
     int own = 0;

@@ -18,24 +18,35 @@ EAVES_DEVICE auto sum_slice(const LinearArgs& args, const BlockTile& tile, const
   Sums sums;
   const int weights = opaque(copier.weights() + Sums::weight_offset());
   const int x = opaque(copier.x() + Sums::x_offset(x_rows));
-  begin_kernel();
-  if (plan.steps > 0) scales.fetch();
-  // The first rounds only fill the pipeline.
   const int last_stage = plan.stages_offset + (plan.stages - 1) * plan.stage_bytes;
   int stage = plan.stages_offset;
+  // A warp that has a slice to itself copies all that it reads.
+  const bool shares_x = plan.weight_warps.value() > 1;
 #pragma unroll 1
   for (int step = 1 - plan.stages; step < plan.steps; ++step) {
     if (step >= 0) {
       wait_copies_but<kMaxLinearStages - 2>(plan.stages - 2);
-      __syncthreads();
+      shares_x ? __syncthreads() : __syncwarp();
+    } else {
+      // Ahead of the loop, ptxas would move it ahead of the setting up too.
+      begin_kernel();
     }
-    if (const int ahead = step + plan.stages - 1; ahead < plan.steps)
-      copier.start(dynamic_shared() + stage, ahead);
-    commit_copies();
-    stage = stage == last_stage ? plan.stages_offset : stage + plan.stage_bytes;
-    if (step < 0) continue;
     if (step == plan.admit_step) admit_next_kernel();
-    sums.add({dynamic_shared() + stage + weights, dynamic_shared() + stage + x, x_rows, scales.advance(step)});
+    const int ahead = step + plan.stages - 1;
+    const auto refill = [&, freed = stage] {
+      if (ahead < plan.steps) copier.start(freed, ahead);
+      commit_copies();
+    };
+    // Of a scheduler's two warps, one copies while the other multiplies: 3 to 5% at 32 rows and up (H100).
+    const bool copies_last = kTiles > 1 && step >= 0 && plan.stages > 2 && warp_index() >= kSchedulers;
+    if (!copies_last) refill();
+    stage = stage == last_stage ? plan.stages_offset : stage + plan.stage_bytes;
+    if (step >= 0) {
+      sums.add({stage + weights, stage + x, x_rows, scales.advance(step)});
+    } else if (ahead == 0 && plan.steps > 0) {
+      scales.fetch();
+    }
+    if (copies_last) refill();
   }
   return sums.finish();
 }
@@ -139,15 +150,13 @@ __global__ void __launch_bounds__(max_warps_for(XTiles) * kWarp, 1)
   BlockTile tile{0, first_row, at_most(args.weight.rows - first_row, plan.tile_rows.value()),
                  rank << plan.slice_warps_log2};
   const auto meet = [&] { plan.cluster_log2 > 0 ? cluster_sync() : __syncthreads(); };
-  if (args.routed) {
-    begin_kernel();
-  } else {
-    prefetch_weights(args, tile, rank);
-  }
-  const Batches batches(args, slot);
-  if (batches.count() <= 0) return;
+  if (args.routed) begin_kernel();
+  Batches batches(args, slot);
   tile.expert = batches.expert();
   const bool exists = tile.expert >= 0 && tile.expert < args.experts;
+  if (exists) prefetch_weights(args, tile, rank);
+  batches.find(slot);
+  if (batches.count() <= 0) return;
   if (exists) prefetch_small_arrays(args, tile, Format::kGroups > 0);
   // Only an expert with more than its share of the rows goes round again, so nothing is worth hoisting.
 #pragma unroll 1

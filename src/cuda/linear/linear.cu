@@ -35,8 +35,8 @@ struct GatherArgs {
 __global__ void __launch_bounds__(kThreads) gather_x(const __grid_constant__ GatherArgs args) {
   const int64_t index = block_index() * kThreads + thread_index();
   const auto [row, column] = args.pitch.divide(index);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   if (index >= args.count) return;
   const double value =
       column < args.columns ? load_as<double>(args.x, args.places(row)[0] + column * args.x_stride) : 0;
@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kThreads) join_pieces(const __grid_constant__ 
   const int64_t index = block_index() * kThreads + thread_index();
   const auto [row, output] = args.outputs.divide(index);
   const auto offsets = args.rows(row);
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   if (index >= args.count) return;
   float sum =
       joined_pieces(args.products + row * kPieces * args.outputs.value() + output, args.outputs.value());
@@ -92,8 +92,8 @@ __global__ void __launch_bounds__(kThreads) mix_experts(const __grid_constant__ 
   const int64_t index = block_index() * kThreads + thread_index();
   const auto [token, output] = args.outputs.divide(index);
   const C* products = static_cast<const C*>(args.products) + token * args.each * args.outputs.value() + output;
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   if (index >= args.count) return;
   C sum = 0;
   switch_float<C, false>(args.mix.type, [&]<class T>(std::type_identity<T>) {

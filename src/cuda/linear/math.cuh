@@ -3,6 +3,7 @@
 // The arithmetic of a warp on one chunk in shared memory. Each chunk, or each group of columns with one scale,
 // is summed from zero and then added to the total, which bounds the error of long sums.
 
+#include "cuda/device/swizzle.cuh"
 #include "cuda/engine/reduce/reduce.cuh"
 #include "cuda/linear/codes.cuh"
 #include "cuda/linear/plan.h"
@@ -10,10 +11,10 @@
 
 namespace eaves::cuda {
 
-/// A warp's part of a stage, from where the lane starts to read.
+/// A warp's part of a stage: the swizzled places in shared memory where the lane starts to read.
 struct WarpChunk {
-  const std::byte* weights;
-  const std::byte* x;
+  int weights;
+  int x;
   /// Of x. Sums for later rows are never used.
   int rows;
   /// [row][group] of scales, and then the same of offsets for the zeros.
@@ -50,11 +51,13 @@ struct TensorFormat {
   static constexpr int kXTileCounts = Group == 128 || (Group == 32 && Kind == Code::e2m1) ? 1 | 2 | 4 | 8
                                       : Group == 32 || Kind == Code::e2m1                 ? 1 | 2 | 4
                                                                                           : 2;
-  static constexpr ChunkFormat kChunk{.x_pitch = 2 * kColumns + 8 * kRun,
+  static constexpr ChunkFormat kChunk{.x_pitch = 2 * kColumns,
                                       .groups = kGroups,
                                       .zeros = kZeros,
                                       .sum_bytes = sizeof(C),
                                       .x_tile_counts = kXTileCounts};
+
+  static EAVES_DEVICE int x_place(int row, int byte) { return swizzled<kChunk.x_pitch, 8 * kRun>(row, byte); }
 
   static EAVES_DEVICE uint32_t offset_of(uint32_t zero) { return SmallIntegers<X>::offset_of(zero); }
 
@@ -83,34 +86,36 @@ struct TensorFormat {
    public:
     /// Where the lane reads in its warp's chunks.
     static EAVES_DEVICE int weight_offset() {
-      return thread_index() % 16 * kWeightChunkPitch + thread_index() % kWarp / 16 * kPackBytes;
+      return swizzled<kWeightChunkBytes>(lane_index() % 16, lane_index() / 16 * kPackBytes);
     }
     static EAVES_DEVICE int x_offset(int rows) {
       const int lane = thread_index() % kWarp;
       const int run = kTrades ? lane % 2 * 2 + lane / 2 % 2 : lane % 4;
       // A single tile has room only for the rows that exist.
       const int row = std::min(Bits == 16 ? lane % 8 : lane / 4, XTiles == 1 ? rows - 1 : kXTileRows);
-      return row * kChunk.x_pitch + (Bits == 16 ? lane / 8 * kPackBytes : run * 2 * kRun);
+      return x_place(row, Bits == 16 ? lane / 8 * kPackBytes : run * 2 * kRun);
     }
 
     EAVES_DEVICE void add(const WarpChunk& chunk) {
 #pragma unroll kUnrolledRounds
       for (int column = 0; column < kColumns; column += kRound)
-        add_round(chunk.weights + column * Bits / 8, chunk.x + 2 * column, chunk.table + column / Group);
+        add_round(further(chunk.weights, column * Bits / 8), further(chunk.x, 2 * column),
+                  chunk.table + column / Group);
     }
 
     [[nodiscard]] EAVES_DEVICE const TileSums<C, kTiles, XTiles>& finish() const { return totals_; }
 
    private:
     /// Two operands, for 32 columns.
-    static EAVES_DEVICE Words load_x(const std::byte* at) {
+    static EAVES_DEVICE Words load_x(int place) {
+      const std::byte* at = dynamic_shared() + place;
       if constexpr (kRun == 2) {
         return load_matrices<false>(at);
       } else if constexpr (kRun == 8) {
         return load_words<4>(at);
       } else {
         const auto first = load_words<2>(at);
-        const auto second = load_words<2>(at + 32);
+        const auto second = load_words<2>(dynamic_shared() + further(place, 32));
         return {first[0], first[1], second[0], second[1]};
       }
     }
@@ -128,8 +133,8 @@ struct TensorFormat {
       }
     }
 
-    static EAVES_DEVICE Words load_weights(const std::byte* at) {
-      Words raw = load_matrices<false>(at);
+    static EAVES_DEVICE Words load_weights(int place) {
+      Words raw = load_matrices<false>(dynamic_shared() + place);
       if constexpr (kTrades) {
         const uint32_t selector = (thread_index() & 2) == 0 ? 0x5410 : 0x3276;
 #pragma unroll
@@ -139,7 +144,7 @@ struct TensorFormat {
     }
 
     /// 32 columns at a time, which is what a load of x holds. Its tiles come innermost, to keep few sums alive.
-    EAVES_DEVICE void add_round(const std::byte* weights, const std::byte* x, const uint32_t* table) {
+    EAVES_DEVICE void add_round(int weights, int x, const uint32_t* table) {
       constexpr int kStepsPerLoad = 16 / Bits;
       constexpr int kStepsPerGroup = kGroup / 16;
       Words raw[kTiles];
@@ -155,8 +160,8 @@ struct TensorFormat {
           const int step = first + n % 2;
           const int group = step / kStepsPerGroup;
           if (step % kStepsPerLoad == 0)
-            raw[i] =
-                load_weights(weights + i * kWeightTileRows * kWeightChunkPitch + step / kStepsPerLoad * 32);
+            raw[i] = load_weights(
+                further(weights, i * kWeightTileRows * kWeightChunkBytes + step / kStepsPerLoad * 32));
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             if (kGroups == 0 || step % (kScales * kStepsPerGroup) != 0) continue;
@@ -169,7 +174,7 @@ struct TensorFormat {
         }
 #pragma unroll
         for (int j = 0; j < XTiles; ++j) {
-          const Words vectors = load_x(x + j * kXTileRows * kChunk.x_pitch + first * 32);
+          const Words vectors = load_x(further(x, j * kXTileRows * kChunk.x_pitch + first * 32));
 #pragma unroll
           for (int n = 0; n < 2 * kTiles; ++n) {
             const int i = n % kTiles;
@@ -206,6 +211,9 @@ struct ScalarFormat {
   static constexpr ChunkFormat kChunk{
       .x_pitch = kColumns * kWidth<C>, .groups = 0, .zeros = false, .sum_bytes = sizeof(C), .x_tile_counts = 1};
 
+  /// A warp reads one row at a time.
+  static EAVES_DEVICE int x_place(int row, int byte) { return row * kChunk.x_pitch + byte; }
+
   static EAVES_DEVICE Pack<C> read_pack(const Weight& weight, const WeightReader& reader, int64_t row,
                                         int64_t column) {
     return narrow<C>(restore<C, kLanes<C>>(weight, reader, row, column));
@@ -218,7 +226,7 @@ struct ScalarFormat {
 
    public:
     static EAVES_DEVICE int weight_offset() {
-      return thread_index() % kWarp / 4 * kWeightChunkPitch + thread_index() % 4 * kPacks * kPackBytes;
+      return swizzled<kWeightChunkBytes>(lane_index() / 4, lane_index() % 4 * kPacks * kPackBytes);
     }
     static EAVES_DEVICE int x_offset(int /*rows*/) { return thread_index() % 4 * kPacks * N * kWidth<C>; }
 
@@ -226,16 +234,17 @@ struct ScalarFormat {
       Values<C, N> weights[2][kPacks];
 #pragma unroll
       for (int i = 0; i < 2 * kPacks; ++i) {
-        const auto* row = reinterpret_cast<const W*>(chunk.weights + i % 2 * 8 * kWeightChunkPitch);
-        weights[i % 2][i / 2] = widen(load(row + i / 2 * N));
+        const int place = further(chunk.weights, i % 2 * 8 * kWeightChunkBytes + i / 2 * kPackBytes);
+        weights[i % 2][i / 2] = widen(load(reinterpret_cast<const W*>(dynamic_shared() + place)));
       }
 #pragma unroll
       for (int n = 0; n < kXTileRows; ++n) {
         if (n >= chunk.rows) break;
+        const auto* row = reinterpret_cast<const C*>(dynamic_shared() + chunk.x + n * kChunk.x_pitch);
         C sums[2] = {};
 #pragma unroll
         for (int pack = 0; pack < kPacks; ++pack) {
-          const auto x = widen(load<C, N>(reinterpret_cast<const C*>(chunk.x + n * kChunk.x_pitch) + pack * N));
+          const auto x = widen(load<C, N>(row + pack * N));
 #pragma unroll
           for (int i = 0; i < 2 * N; ++i) sums[i % 2] = fma(weights[i % 2][pack][i / 2], x[i / 2], sums[i % 2]);
         }

@@ -7,10 +7,14 @@
 namespace eaves::cuda {
 namespace {
 
-/// What is asked of L2 while the kernel before is still running. A plain stream of 33 MB took 12.0 us with
-/// this, and 12.7 without (H100).
+// Tuned on an H100.
+
+/// What is asked of L2 while the kernel before is still running. It saves 1 us. A large plain weight gets twice
+/// as much.
 constexpr int kEarlyBytes = 4 << 20;
 constexpr int kMaxSlices = 8;
+/// A row of so many chunks is worth two slices.
+constexpr int kLeastHalvedChunks = 12;
 /// Up to so many rows, Batches can tell which is the first to choose an expert.
 constexpr int kMaxRowSlots = 1 << 12;
 
@@ -43,13 +47,16 @@ int x_slice_bytes_of(const LinearShape& shape, const Choice& choice) {
 
 int fewest_x_tiles(const ChunkFormat& chunk) { return chunk.x_tile_counts & -chunk.x_tile_counts; }
 
-/// Enough for every multiprocessor to have some 16 warps. A token is taken to choose four experts.
+/// Enough for every multiprocessor to have some 16 warps. A batch is taken to choose 16 experts.
 int slices_for(const LinearShape& shape, const DeviceInfo& device) {
-  const int64_t tiles = ceil_div<int64_t>(shape.outputs, kWeightTileRows) * (shape.routed ? 4 : 1);
-  const int64_t wanted = std::min(int64_t{16} * device.multiprocessors / tiles, chunks_of(shape));
+  const int64_t tiles = ceil_div<int64_t>(shape.outputs, kWeightTileRows) * (shape.routed ? 16 : 1);
+  int64_t wanted = std::min(int64_t{16} * device.multiprocessors / tiles, chunks_of(shape));
+  // Two read the memory in longer runs, and let several waves end more evenly. But one wave of codes is bound
+  // by arithmetic, and needs the tallest blocks.
+  if (chunks_of(shape) >= kLeastHalvedChunks && wanted < (shape.chunk.groups == 0 ? 2 : 1)) wanted = 2;
   // The smallest block, with two stages, must fit in half of the shared memory.
   const int slice_bytes =
-      kWeightTileRows * kWeightChunkPitch + fewest_x_tiles(shape.chunk) * kXTileRows * shape.chunk.x_pitch;
+      kWeightTileRows * kWeightChunkBytes + fewest_x_tiles(shape.chunk) * kXTileRows * shape.chunk.x_pitch;
   const int most =
       std::min(kMaxSlices, device.max_cluster * std::max(1, device.max_shared_bytes / (4 * slice_bytes)));
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(wanted, 1, most))));
@@ -62,7 +69,7 @@ int most_weight_warps(const LinearShape& shape, const Choice& choice, int reside
       (resident == 1 ? device.max_shared_bytes : device.pooled_shared_bytes() / resident) - kHeaderBytes;
   const int stages = static_cast<int>(std::min<int64_t>(steps_of(shape, choice), choice.stages));
   const int sums = batch_rows_of(shape, choice) * shape.chunk.sum_bytes;
-  const int per_row = std::max(stages * kWeightChunkPitch, sums) + table_row_bytes(shape.chunk, choice.x_tiles);
+  const int per_row = std::max(stages * kWeightChunkBytes, sums) + table_row_bytes(shape.chunk, choice.x_tiles);
   const int per_slice = std::max(stages * x_slice_bytes_of(shape, choice), 4 * sums);
   return std::min(max_warps_for(choice.x_tiles) / (resident * choice.slice_warps),
                   (room / choice.slice_warps - per_slice) / (choice.warp_rows() * per_row));
@@ -79,33 +86,50 @@ int usable_multiprocessors(const Choice& choice, const DeviceInfo& device) {
   return device.multiprocessors - (choice.cluster() > 2 ? device.multiprocessors / 11 : 0);
 }
 
-/// A rough time in nanoseconds. The arithmetic is fitted to this kernel on an H100 with its copies left out,
-/// and the cost of a cluster to a plain stream there. The other constants are estimates.
+/// A rough time in nanoseconds, fitted to some 5,000 plans for 50 problems on an H100.
 double cost_of(const LinearShape& shape, const Choice& choice, int resident, const DeviceInfo& device) {
-  constexpr double kL2BytesPerNs = 38;  // to one multiprocessor
+  constexpr double kL2BytesPerNs = 62;  // to one multiprocessor
+  constexpr double kMemoryBytesPerNs = 25;
   constexpr double kBlockGap = 1500;
-  constexpr double kClusterRank = 700;
-  constexpr double kLatency = 650;
+  constexpr double kClusterRank = 830;
+  constexpr double kLatency = 750;
+  constexpr double kBarrierShare = 0.005;  // for each warp
   const int tile_rows = choice.weight_warps * choice.warp_rows();
   const auto passes = static_cast<double>(passes_of(shape, choice));
   const double blocks =
       passes * static_cast<double>(ceil_div<int64_t>(shape.outputs, tile_rows) * choice.cluster());
   const double each = std::ceil(blocks / usable_multiprocessors(choice, device));
-  const double rounds = std::ceil(each / resident);
+  const double together = std::min<double>(each, resident);
+  const double rounds = std::ceil(each / together);
   const auto steps = static_cast<double>(steps_of(shape, choice));
-  const double memory =
-      passes * static_cast<double>(shape.outputs) * static_cast<double>(shape.row_bytes) / device.bandwidth;
-  const double l2 = each * steps * choice.slice_warps *
-                    (tile_rows * kWeightChunkBytes + x_slice_bytes_of(shape, choice)) / kL2BytesPerNs;
+  const double memory = 1.1 * passes * static_cast<double>(shape.outputs) *
+                        static_cast<double>(shape.row_bytes) / device.bandwidth;
+  const int x_bytes = x_slice_bytes_of(shape, choice);
+  const double stage_bytes = choice.slice_warps * (tile_rows * kWeightChunkBytes + x_bytes);
+  const double l2 = each * steps * stage_bytes / kL2BytesPerNs;
   const double waits = rounds * std::ceil(steps / (choice.stages - 1)) * kLatency;
-  // Four schedulers share the warps, and one warp alone keeps its scheduler half busy. The warps of a single
-  // block all stall at the same time.
-  const int operands = weight_tiles_for(choice.x_tiles) * shape.chunk.x_pitch / 36;
-  const double turns = std::max(std::ceil(each * choice.weight_warps * choice.slice_warps / 4), 1.7 * rounds);
-  const double arithmetic = turns * steps * (80 + operands * (6 + 5.5 * choice.x_tiles)) *
-                            (std::min<double>(each, resident) > 1 ? 1 : 1.12);
-  return std::max({memory, l2, waits, arithmetic}) + 0.1 * (l2 + waits + arithmetic) +
-         kClusterRank * log2_of(choice.cluster()) * rounds + (resident == 1 ? kBlockGap * (rounds - 1) : 0);
+  // One warp alone does not keep its scheduler busy.
+  const double turns =
+      std::max(std::ceil(each * choice.weight_warps * choice.slice_warps / kSchedulers), 1.4 * rounds);
+  const int operands = weight_tiles_for(choice.x_tiles) * shape.chunk.x_pitch / 32;
+  const int x_copies = ceil_div(x_bytes, kWarp * kPackBytes * choice.weight_warps);
+  double arithmetic = turns * steps * (56 + operands * (12 + 4.9 * choice.x_tiles) + 7.8 * x_copies);
+  if (choice.weight_warps > 1) arithmetic *= 1 + kBarrierShare * choice.weight_warps * choice.slice_warps;
+  // The first stage arrives among the others, and codes have no time to make up for that.
+  if (shape.chunk.groups > 0)
+    arithmetic +=
+        0.18 * std::min<double>(choice.stages - 1, steps) * together * stage_bytes / kMemoryBytesPerNs;
+  const double exchanged =
+      choice.cluster() > 1 ? tile_rows * batch_rows_of(shape, choice) * shape.chunk.sum_bytes : 0;
+  return std::max({memory, l2, waits, arithmetic}) + 0.13 * (l2 + waits + arithmetic) +
+         (kClusterRank * log2_of(choice.cluster()) + kBlockGap / together) * rounds +
+         each * exchanged / kMemoryBytesPerNs;
+}
+
+/// With more, L1 has no room for the scales of codes, and with few rows the next kernel has none to start in.
+/// Six took e2m1 from 29 us to 34, and a step of Llama 3.1 8B from 5.54 ms to 5.69.
+int most_stages(const LinearShape& shape, const Choice& choice) {
+  return shape.chunk.groups > 0 || choice.x_tiles == 1 ? 3 : kMaxLinearStages;
 }
 
 Choice choose(const LinearShape& shape, const DeviceInfo& device) {
@@ -130,12 +154,16 @@ Choice choose(const LinearShape& shape, const DeviceInfo& device) {
       best = choice;
     }
   };
-  for (; best.stages == 0; choice.x_tiles /= 2) {
+  // Fewer rows at a time read the weight again, but that beats a block that x leaves no room in.
+  const auto cramped = [&] {
+    return best.stages == 0 ||
+           (choice.x_tiles > 1 && device.max_shared_bytes < 4 * x_slice_bytes_of(shape, best));
+  };
+  for (; choice.x_tiles >= fewest_x_tiles(shape.chunk) && cramped(); choice.x_tiles /= 2) {
     for (choice.slice_warps = choice.slices; choice.slice_warps > 0 && choice.cluster() <= device.max_cluster;
          choice.slice_warps /= 2) {
-      for (choice.stages = kMaxLinearStages; choice.stages >= 2; --choice.stages) {
-        consider(1);
-        consider(2);
+      for (choice.stages = most_stages(shape, choice); choice.stages >= 2; --choice.stages) {
+        for (const int resident : {1, 2, 4}) consider(resident);
       }
     }
   }
@@ -165,7 +193,7 @@ LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const Device
   plan.tables_offset = round_up(plan.batch_rows * static_cast<int>(sizeof(BatchRow)) + warps * 4, kPackBytes);
   plan.stages_offset = round_up(
       plan.tables_offset + warps * choice.warp_rows() * table_row_bytes(chunk, choice.x_tiles), kLineBytes);
-  plan.x_offset = warps * choice.warp_rows() * kWeightChunkPitch;
+  plan.x_offset = warps * choice.warp_rows() * kWeightChunkBytes;
   plan.x_slice_bytes = x_slice_bytes_of(shape, choice);
   plan.stage_bytes = plan.x_offset + choice.slice_warps * plan.x_slice_bytes;
   plan.sums_pitch = tile_rows + 4;
@@ -174,13 +202,15 @@ LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const Device
   plan.grid = {ceil_div<int64_t>(shape.outputs, tile_rows) * slots * choice.cluster(), warps * kWarp,
                plan.stages_offset + std::max(pipeline, sums), choice.cluster()};
 
-  if (device.has_hopper_features() && !shape.routed && shape.row_bytes >= kPackBytes) {
-    const int resident = choice.weight_warps <= most_weight_warps(shape, choice, 2, device) ? 2 : 1;
+  if (device.has_hopper_features() && (!shape.routed || plan.slot_is_row) && shape.row_bytes >= kPackBytes) {
+    const int resident = std::clamp(device.pooled_shared_bytes() / plan.grid.shared_bytes, 1,
+                                    max_warps_for(choice.x_tiles) / warps);
     plan.early_blocks =
         static_cast<int>(std::min(plan.grid.blocks, int64_t{device.multiprocessors} * resident));
+    const bool doubles = chunk.groups == 0 && shape.outputs * shape.row_bytes >= int64_t{6} * kEarlyBytes;
     const int early_rows = std::max(1, plan.early_blocks / choice.cluster()) * tile_rows;
-    plan.early_bytes = static_cast<int>(
-        std::min<int64_t>(round_up(kEarlyBytes / early_rows, 2 * kLineBytes), shape.row_bytes & -kPackBytes));
+    plan.early_bytes = static_cast<int>(std::min<int64_t>(
+        round_up((doubles ? 2 : 1) * kEarlyBytes / early_rows, 2 * kLineBytes), shape.row_bytes & -kPackBytes));
   }
   return plan;
 }

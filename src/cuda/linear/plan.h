@@ -16,14 +16,15 @@ namespace eaves::cuda {
 
 inline constexpr int kWeightTileRows = 16;
 inline constexpr int kXTileRows = 8;
-/// Of one row of the weight. The padding keeps a warp's loads out of each other's banks.
+/// Of one row of the weight.
 inline constexpr int kWeightChunkBytes = kLineBytes;
-inline constexpr int kWeightChunkPitch = kWeightChunkBytes + kPackBytes;
 inline constexpr int kMaxLinearStages = 4;
+/// Of a multiprocessor. Its warps are dealt to them in turn.
+inline constexpr int kSchedulers = 4;
 
 /// What a kernel's arithmetic asks of shared memory.
 struct ChunkFormat {
-  /// Of one row of x, padding included.
+  /// Of one row of x.
   int x_pitch;
   /// The scales of one row of a chunk, and whether there is a zero beside each.
   int groups;

@@ -4,6 +4,7 @@
 // only some 550 instructions for each chunk of 16 rows (H100), so whatever can be is worked out once.
 
 #include "cuda/device/mma.cuh"
+#include "cuda/device/swizzle.cuh"
 #include "cuda/linear/batches.cuh"
 
 namespace eaves::cuda {
@@ -52,22 +53,22 @@ class ChunkCopier {
     source_ = tile.weight(args).values.at(tile.first_row + row, 0) + slice * kWeightChunkBytes +
               lane % kPacks * kPackBytes;
     steps_ = opaque(steps_within(args.row_bytes / kPackBytes, lane % kPacks, kPacks));
-    target_ = opaque(weights() + lane / kPacks * kWeightChunkPitch + lane % kPacks * kPackBytes);
+    target_ = opaque(weights() + swizzled<kWeightChunkBytes>(lane / kPacks, lane % kPacks * kPackBytes));
 
     x_row_ = opaque((warp.member * kWarp + lane) / kXPacks);
     x_source_ = (slice * kXPacks + lane % kXPacks) * kPackBytes;
     x_steps_ = opaque(steps_within(ceil_div<int64_t>(args.weight.columns, kLanes<X>), lane % kXPacks, kXPacks));
-    x_target_ = opaque(x() + x_row_ * Format::kChunk.x_pitch + lane % kXPacks * kPackBytes);
+    x_target_ = opaque(x() + lane % kXPacks * kPackBytes);
   }
 
   /// Where the warp's chunks lie in a stage.
-  [[nodiscard]] EAVES_DEVICE int weights() const { return thread_index() / kWarp * kRows * kWeightChunkPitch; }
+  [[nodiscard]] EAVES_DEVICE int weights() const { return thread_index() / kWarp * kRows * kWeightChunkBytes; }
   [[nodiscard]] EAVES_DEVICE int x() const {
     return args_.plan.x_offset + warp_.slice * args_.plan.x_slice_bytes;
   }
 
   /// Starts the copies of the next step.
-  EAVES_DEVICE void start(std::byte* stage, int step) {
+  EAVES_DEVICE void start(int stage, int step) {
     if (!Format::kAnyLayout || args_.direct) {
       copy_weights(stage, step);
     } else if constexpr (Format::kAnyLayout) {
@@ -77,26 +78,27 @@ class ChunkCopier {
   }
 
  private:
-  EAVES_DEVICE void copy_weights(std::byte* stage, int step) {
+  EAVES_DEVICE void copy_weights(int stage, int step) {
     constexpr int kRowStep = kWarp / kPacks;
     const int rows = step < steps_ ? rows_left_ : 0;
 #pragma unroll
     for (int i = 0; i < kRows / kRowStep; ++i) {
-      copy_async_padded(stage + target_ + i * kRowStep * kWeightChunkPitch,
-                        source_ + i * kRowStep * args_.row_pitch, i * kRowStep < rows ? kPackBytes : 0);
+      stream_async(dynamic_shared() + further(stage + target_, swizzled<kWeightChunkBytes>(i * kRowStep, 0)),
+                   source_ + i * kRowStep * args_.row_pitch, i * kRowStep < rows ? kPackBytes : 0);
     }
     source_ += static_cast<unsigned>(args_.plan.slices * kWeightChunkBytes);
   }
 
   /// Element by element, with neighbouring lanes along whichever axis is the denser.
-  EAVES_DEVICE void read_weights(std::byte* stage, int step) const {
+  EAVES_DEVICE void read_weights(int stage, int step) const {
     const bool transposed = args_.weight.values.row_stride == 1;
     const int64_t chunk = int64_t{step} * args_.plan.slices + tile_.first_slice + warp_.slice;
 #pragma unroll 1
     for (int i = thread_index() % kWarp; i < kRows * kPacks; i += kWarp) {
       const int row = transposed ? i % kRows : i / kPacks;
       const int pack = transposed ? i / kRows : i % kPacks;
-      store(reinterpret_cast<X*>(stage + weights() + row * kWeightChunkPitch) + pack * kLanes<X>,
+      const int place = stage + weights() + swizzled<kWeightChunkBytes>(row, pack * kPackBytes);
+      store(reinterpret_cast<X*>(dynamic_shared() + place),
             Format::read_pack(tile_.weight(args_), args_.reader,
                               tile_.first_row + std::min(warp_.first_row + row, tile_.rows - 1),
                               chunk * Format::kColumns + pack * kLanes<X>));
@@ -104,10 +106,9 @@ class ChunkCopier {
   }
 
   /// The places of several rows are read before the first copy, which a later read would have to wait for.
-  EAVES_DEVICE void copy_x(std::byte* stage, int step) {
+  EAVES_DEVICE void copy_x(int stage, int step) {
     constexpr int kTogether = Tiles == 1 ? 1 : 5;
     const int row_step = args_.plan.weight_warps.value() * (kWarp / kXPacks);
-    std::byte* target = stage + x_target_;
 #pragma unroll 1
     for (int row = x_row_; row < x_rows_;) {
       const std::byte* sources[kTogether];
@@ -115,7 +116,8 @@ class ChunkCopier {
       for (int i = 0; i < kTogether; ++i)
         sources[i] = Batches::places()[i == 0 ? row : std::min(row + i * row_step, x_rows_ - 1)].x + x_source_;
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i, row += row_step, target += row_step * Format::kChunk.x_pitch) {
+      for (int i = 0; i < kTogether; ++i, row += row_step) {
+        std::byte* target = dynamic_shared() + further(stage + x_target_, Format::x_place(row, 0));
         if (i == 0 || row < x_rows_) copy_async_padded(target, sources[i], step < x_steps_ ? kPackBytes : 0);
       }
     }
@@ -159,8 +161,8 @@ class ScaleTable {
     const int band = args.block_rows.divide(static_cast<int>(tile.first_row) + row).quotient;
     const int64_t first = band * args.weight.scales.row_stride;
     last_row_ = opaque(tile.rows - 1 - row);
-    scale_row_ = settled(tile.expert * args.expert_strides[Weight::kScales] + first);
-    zero_row_ = settled(tile.expert * args.expert_strides[Weight::kZeros] + first);
+    scale_row_ = opaque(tile.expert * args.expert_strides[Weight::kScales] + first);
+    zero_row_ = opaque(tile.expert * args.expert_strides[Weight::kZeros] + first);
     const int chunk = lane % kWidth / kGroups * args.plan.slices + tile.first_slice + warp.slice;
     column_ = chunk * Format::kColumns + lane % kGroups * Format::kGroup;
 #pragma unroll
@@ -258,14 +260,15 @@ EAVES_DEVICE void prefetch_small_arrays(const LinearArgs& args, const BlockTile&
   }
 }
 
-/// The start of each row, while the kernel before is still running. A bulk prefetch takes the lanes of a warp
-/// one at a time, so the rows are dealt to the warps.
+/// The start of each row, while the kernel before is still running or the rows are being found. A bulk prefetch
+/// takes the lanes of a warp one at a time, so the rows are dealt to the warps.
 EAVES_DEVICE void prefetch_weights(const LinearArgs& args, const BlockTile& tile, int rank) {
   const LinearPlan& plan = args.plan;
   if (static_cast<int>(blockIdx.x) >= plan.early_blocks) return;
   const int turn = thread_index() % kWarp * (block_threads() / kWarp) + thread_index() / kWarp;
   const int row = (turn << plan.cluster_log2) + rank;
-  if (row < tile.rows) prefetch_packs_to_l2(args.weight.values.at(tile.first_row + row, 0), plan.early_bytes);
+  if (row < tile.rows)
+    prefetch_packs_to_l2(tile.weight(args).values.at(tile.first_row + row, 0), plan.early_bytes);
 }
 
 }  // namespace eaves::cuda
