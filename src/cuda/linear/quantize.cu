@@ -1,6 +1,7 @@
 // quantize and dequantize. A thread takes runs of eight columns, which are whole bytes of any code.
 
 #include "cuda/backend.h"
+#include "cuda/device/lookahead.cuh"
 #include "cuda/engine/reduce/reduce.cuh"
 #include "cuda/linear/restore.cuh"
 
@@ -78,11 +79,11 @@ __global__ void __launch_bounds__(kThreads, kWidth<C> == 8 ? 1 : 0)
   const int64_t index = block_index() * kThreads + thread_index();
   const Position at = args[index];
   const int64_t column = at.column * kRun;
+  const int64_t end = std::min((at.row + 1) * kRestoredRows, int64_t{at.weight.rows});
   begin_kernel();
   if (index >= args.count) return;
   const C factor = at.weight.factor_as<C>();
   const int count = at_most(at.weight.columns - column, kRun);
-  const int64_t end = std::min((at.row + 1) * kRestoredRows, int64_t{at.weight.rows});
 #pragma unroll 1
   for (int64_t row = at.row * kRestoredRows; row < end; ++row) {
     auto values = restore_codes<C, kRun>(at.weight, args.reader, row, column);
@@ -99,6 +100,63 @@ __global__ void __launch_bounds__(kThreads, kWidth<C> == 8 ? 1 : 0)
   }
 }
 
+/// The same for whole, aligned runs that each lie in one block. All of a thread's loads are in flight at once.
+template <class T>
+__global__ void __launch_bounds__(kThreads) dequantize_whole_runs(const __grid_constant__ CodingArgs args) {
+  const int64_t index = block_index() * kThreads + thread_index();
+  const Position at = args[index];
+  const Weight& weight = at.weight;
+  const int64_t column = at.column * kRun;
+  const int64_t row = at.row * kRestoredRows;
+  const int64_t block = args.reader.block_columns.divide(column).quotient;
+  const Divisor::Result band = args.reader.block_rows.divide(row);
+  const int rows = at_most(weight.rows - row, kRestoredRows);
+  // A bit for each row after which a plane of blocks moves down.
+  unsigned band_ends = 0;
+#pragma unroll 1
+  for (int r = at_most(weight.block.rows - 1 - band.remainder, kRestoredRows); r < kRestoredRows;
+       r += at_most(weight.block.rows, kRestoredRows))
+    band_ends |= 1U << r;
+  const auto each_row = [&](auto* address, const Plane& plane, unsigned moves, const auto& body) {
+#pragma unroll
+    for (int r = 0; r < kRestoredRows; ++r) {
+      if (r < rows) body(r, address);
+      if (r + 1 < rows && (moves >> r & 1) != 0) address += plane.row_stride;
+    }
+  };
+  begin_kernel();
+  if (index >= args.count) return;
+
+  Pack<e4m3, kRun> codes[kRestoredRows] = {};
+  const bool nibbles = codes_per_byte(weight.code) == 2;
+  each_row(reinterpret_cast<const e4m3*>(weight.values.at(row, nibbles ? column / 2 : column)), weight.values,
+           ~0U, [&](int r, const e4m3* run) {
+             codes[r] = nibbles ? Pack<e4m3, kRun>{{load<e4m3, kRun / 2>(run).word[0]}} : load<e4m3, kRun>(run);
+           });
+  uint32_t zeros[kRestoredRows];
+#pragma unroll
+  for (uint32_t& zero : zeros) zero = weight.code == Code::uint4 ? kMiddleNibble : 0;
+  if (weight.zeros.data != nullptr) {
+    each_row(weight.zeros.at(band.quotient, block), weight.zeros, band_ends,
+             [&](int r, const std::byte* zero) { zeros[r] = load_bits(zero); });
+  }
+  float scales[kRestoredRows];
+  switch_scale(weight.scales.type, [&]<class S>(std::type_identity<S>) {
+    uint32_t bits[kRestoredRows] = {};
+    each_row(reinterpret_cast<const S*>(weight.scales.at(band.quotient, block)), weight.scales, band_ends,
+             [&](int r, const S* scale) { bits[r] = load<S, 1>(scale).word[0]; });
+#pragma unroll
+    for (int r = 0; r < kRestoredRows; ++r) scales[r] = scale_value<S>(bits[r]);
+  });
+  const auto factor = weight.factor_as<float>();
+  each_row(static_cast<T*>(at.dense.target(row, column).data), at.dense, ~0U, [&](int r, T* run) {
+    auto values = widen_codes(weight.code, codes[r]);
+#pragma unroll
+    for (float& value : values) value = (value - small_integer(zeros[r])) * scales[r] * factor;
+    store(run, narrow<T>(values));
+  });
+}
+
 /// x / step rounded to odd, so that rounding it again to a code is right even beside a tie. 0 for NaN.
 EAVES_DEVICE float quotient_of(double x, double step) {
   const double quotient = x / step;
@@ -108,13 +166,23 @@ EAVES_DEVICE float quotient_of(double x, double step) {
 EAVES_DEVICE bool is_moderate(float step) { return step > 0x1p-60F && step < 0x1p60F; }
 
 /// The same from the exact remainder, for a moderate step.
-EAVES_DEVICE float quotient_of(float x, float step, float inverse) {
-  const float estimate = fabsf(x) * inverse;
-  const float nearest = fmaf(fmaf(-estimate, step, fabsf(x)), inverse, estimate);
-  const auto remainder = std::bit_cast<uint32_t>(fmaf(-nearest, step, fabsf(x)));
-  const uint32_t truncated = std::bit_cast<uint32_t>(nearest) - (remainder >> 31);
-  return std::bit_cast<float>(truncated | std::min(remainder, 1U) | (std::bit_cast<uint32_t>(x) & 0x80000000));
-}
+class ModerateStep {
+ public:
+  EAVES_DEVICE explicit ModerateStep(float step)
+      : step_(step), high_((1 - 0x1p-22F) / step), low_(fmaf(-high_, step, 1) * high_) {}
+
+  [[nodiscard]] EAVES_DEVICE float quotient_of(float x) const {
+    const float near = fmaf(x, high_, x * low_);
+    const auto remainder = std::bit_cast<uint32_t>(fmaf(-fabsf(near), step_, fabsf(x)));
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(near) - (remainder >> 31)) | std::min(remainder, 1U));
+  }
+
+ private:
+  float step_;
+  /// They sum to the inverse. Both are positive, which keeps the sign of a zero.
+  float high_;
+  float low_;
+};
 
 /// Adding kRounder leaves the nearest integer in a float's low bits.
 EAVES_DEVICE uint32_t nearest_code(Code code, float quotient) {
@@ -169,6 +237,8 @@ struct HeldArgs : CodingArgs {
   SmallDivisor runs_per_row;
   /// Whether they are f32, with a factor of 1.
   bool plain_scales;
+  /// If the blocks lie end to end in x, where that ends. Otherwise null.
+  const void* x_end;
 };
 
 /// A team holds a whole block of aligned runs, so x is read once. Only bf16 on Hopper can spare registers for
@@ -199,6 +269,11 @@ __global__ void __launch_bounds__(kMaxHeldRuns / Runs, !std::is_same_v<T, bf16> 
   Pack<T, kRun> held[Runs] = {};
   for_each_run(
       [&](int i, int row, int column) { held[i] = load<T, kRun>(x + row * args.dense.row_stride + column); });
+  admit_next_kernel();
+  if (thread_index() == 0 && args.x_end != nullptr) {
+    const T* later = x + kLookaheadBytes / kWidth<T>;
+    prefetch_span(later, at_most(static_cast<const T*>(args.x_end) - later, teams.count() * runs * kRun));
+  }
   float peak = 0;
 #pragma unroll
   for (const auto& pack : held) {
@@ -220,11 +295,11 @@ __global__ void __launch_bounds__(kMaxHeldRuns / Runs, !std::is_same_v<T, bf16> 
   Weight target = block.weight;
   target.values.data = target.values.at(first_row, first_column >> (codes_per_byte(target.code) - 1));
   if (is_moderate(short_step)) {
-    const float inverse = 1 / short_step;
+    const ModerateStep step(short_step);
     for_each_run([&](int i, int row, int column) {
       auto quotients = widen(held[i]);
 #pragma unroll
-      for (float& value : quotients) value = quotient_of(value, short_step, inverse);
+      for (float& value : quotients) value = step.quotient_of(value);
       store_codes(target, true, row, column, quotients, kRun);
     });
     return;
@@ -320,8 +395,14 @@ Grid grid_for(int64_t threads) { return {ceil_div<int64_t>(threads, kThreads), k
 
 void run(const DequantizeProblem& problem, const Queue& queue) {
   const CodingArgs args(problem, {kRestoredRows, kRun});
-  launch(problem.dense.type == DType::f64 ? dequantize_runs<double> : dequantize_runs<float>,
-         grid_for(args.count), queue, args);
+  const DType type = problem.dense.type;
+  auto* kernel = type == DType::f64 ? dequantize_runs<double> : dequantize_runs<float>;
+  if (args.dense_aligned && args.reader.aligned && args.reader.wide_blocks &&
+      problem.weight.columns % kRun == 0 && (size_of(type) == 2 || type == DType::f32)) {
+    kernel = with_type<f16, bf16, float>(
+        type, []<class T>(std::type_identity<T>) { return dequantize_whole_runs<T>; });
+  }
+  launch(kernel, grid_for(args.count), queue, args);
 }
 
 void run(const QuantizeProblem& problem, const Queue& queue) {
@@ -342,12 +423,15 @@ void run(const QuantizeProblem& problem, const Queue& queue) {
     const int team = power_of_two(ceil_div<int64_t>(elements, runs_each * kRun), 1, largest_team);
     const int threads = std::max(team, kThreads / 2);
     const Grid grid{ceil_div<int64_t>(blocks.count, threads / team), threads, threads * kWidth<float>};
+    const bool end_to_end =
+        size.rows == 1 && problem.matrices.count() == 1 && problem.dense.row_stride == problem.weight.columns;
     with_type<f16, bf16, float>(problem.dense.type, [&]<class T>(std::type_identity<T>) {
       const Factor& factor = problem.weight.factor;
       constexpr int kMostRuns = sizeof(T) == 2 ? 8 : 4;
       launch(runs_each == 4 ? quantize_held<T, 4> : quantize_held<T, kMostRuns>, grid, queue,
              {blocks, Teams::of(threads, team, true), SmallDivisor(size.columns / kRun),
-              problem.weight.scales.type == DType::f32 && factor.data == nullptr && factor.value == 1});
+              problem.weight.scales.type == DType::f32 && factor.data == nullptr && factor.value == 1,
+              end_to_end ? problem.dense.at(problem.weight.rows, 0) : nullptr});
     });
     return;
   }

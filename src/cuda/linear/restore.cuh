@@ -60,27 +60,32 @@ EAVES_DEVICE Pack<T, N> load_run(const Plane& plane, bool aligned, int64_t row, 
   return aligned && count == N ? load<T, N>(first) : load_some<T, N>(first, 0, count, plane.column_stride);
 }
 
+/// Quicker than a conversion instruction.
+EAVES_DEVICE float small_integer(uint32_t value) { return std::bit_cast<float>(value | 0x4B000000) - 0x1p23F; }
+
+/// The bytes of N codes. Nibbles fill only the first half.
 template <int N>
-EAVES_DEVICE Values<float, N> load_codes(const Weight& weight, bool aligned, int64_t row, int64_t column,
-                                         int count) {
-  Values<float, N> codes;
-  if (codes_per_byte(weight.code) == 2) {
-    const uint32_t word =
-        load_run<std::uint8_t, N / 2>(weight.values, aligned, row, column / 2, count / 2).word[0];
+EAVES_DEVICE Pack<e4m3, N> load_codes(const Weight& weight, bool aligned, int64_t row, int64_t column,
+                                      int count) {
+  if (codes_per_byte(weight.code) == 1) return load_run<e4m3, N>(weight.values, aligned, row, column, count);
+  return {{load_run<e4m3, N / 2>(weight.values, aligned, row, column / 2, count / 2).word[0]}};
+}
+
+template <int N>
+EAVES_DEVICE Values<float, N> widen_codes(Code code, const Pack<e4m3, N>& bytes) {
+  const auto each = [&](auto value_of) {
+    Values<float, N> codes;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const uint32_t nibble = word >> 4 * i & 15;
-      // The bits of e2m1 are those of an f16 that is 2^14 times smaller.
-      codes[i] = weight.code == Code::e2m1 ? widen_pair<f16>((nibble << 12 | nibble << 9) & 0x8E00)[0] * 0x1p14F
-                                           : std::bit_cast<float>(nibble | 0x4B000000) - 0x1p23F;
-    }
+    for (int i = 0; i < N; ++i) codes[i] = value_of(bytes.bits(i), bytes.word[0] >> 4 * i & 15);
     return codes;
-  }
-  const auto bytes = load_run<e4m3, N>(weight.values, aligned, row, column, count);
-  if (weight.code == Code::e4m3) return widen(bytes);
-#pragma unroll
-  for (int i = 0; i < N; ++i) codes[i] = static_cast<std::int8_t>(bytes.bits(i));
-  return codes;
+  };
+  if (code == Code::e4m3) return widen(bytes);
+  if (code == Code::int8) return each([](uint32_t byte, uint32_t) { return small_integer(byte ^ 128) - 128; });
+  if (code == Code::uint4) return each([](uint32_t, uint32_t nibble) { return small_integer(nibble); });
+  // The bits of e2m1 are those of an f16 that is 2^14 times smaller.
+  return each([](uint32_t, uint32_t nibble) {
+    return widen_pair<f16>((nibble << 12 | nibble << 9) & 0x8E00)[0] * 0x1p14F;
+  });
 }
 
 /// N columns from a multiple of N on, without the factor. Those past the end of the row are zero.
@@ -88,7 +93,7 @@ template <class C, int N>
 EAVES_DEVICE Values<C, N> restore_codes(const Weight& weight, const WeightReader& reader, int64_t row,
                                         int64_t column) {
   const int count = at_most(weight.columns - column, N);
-  const auto codes = load_codes<N>(weight, reader.aligned, row, column, count);
+  const auto codes = widen_codes(weight.code, load_codes<N>(weight, reader.aligned, row, column, count));
   const int64_t band = reader.block_rows.divide(row).quotient;
   Values<C, N> values;
   C scale = 0;
