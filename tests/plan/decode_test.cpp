@@ -10,12 +10,8 @@ namespace {
 
 constexpr int64_t kLongest = DecodeAttentionProblem::kLongest;
 /// As for bf16 heads of 128.
-constexpr AttentionNeeds kUsual{.team_rows = 16,
-                                .most_teams = 4,
-                                .features = 128,
-                                .team_bytes = 4944,
-                                .stage_bytes = 34816,
-                                .teams_to_fill = 1};
+constexpr AttentionNeeds kUsual{
+    .team_rows = 16, .most_teams = 4, .features = 128, .team_bytes = 6272, .stage_bytes = 32768};
 
 /// 32 heads of 128 on 8.
 DecodeAttentionProblem batch_of(int64_t sequences, int64_t capacity, int64_t queries_each = 1) {
@@ -79,42 +75,44 @@ TEST(AttentionPlan, CanBeLaunchedAndSharesOutAnyKeys) {
     if (i % 5 == 0) problem.window = size(16);
     const AttentionPlan plan = plan_attention(problem, kUsual, device);
     const KeySplit& split = plan.split;
-    const bool fits = plan.teams >= 1 && plan.teams <= kUsual.most_teams && plan.stages >= 1 &&
-                      plan.stages <= kMostStages && plan.grid.shared_bytes <= device.max_shared_bytes &&
-                      plan.grid.cluster <= device.max_cluster && split.slots * 130 * 4 <= 64 << 20 &&
-                      (plan.grid.cluster == 1 ||
-                       (split.helpers == 0 && split.slots == split.row_slots * problem.queries * 32));
+    const bool fits =
+        plan.teams >= 1 && plan.teams <= kUsual.most_teams && plan.stages >= 1 && plan.stages <= kMostStages &&
+        plan.grid.shared_bytes <= device.max_shared_bytes && split.even_helpers <= split.helpers &&
+        split.slots * 130 * 4 <= 64 << 20 &&
+        (plan.sharers == 1 || (split.helpers == 0 && split.slots == split.row_slots * problem.queries * 32));
     const KeyRange keys = problem.seen(static_cast<int64_t>(random() % (problem.capacity + 1)), size(6));
     ASSERT_TRUE(fits && shares_out(split.chunks, keys.tiles(), size(8), size(8)))
         << "case " << i << ": " << plan;
   }
 }
 
-TEST(AttentionPlan, AnEvenBatchThatFillsTheGpuHasTooFewHelpersToBeCut) {
-  for (const int sequences : {16, 32, 500}) {
+TEST(AttentionPlan, AnEvenBatchThatFillsTheGpuHasNoHelpers) {
+  for (const int sequences : {32, 500}) {
     const AttentionPlan plan = plan_attention(batch_of(sequences, 4096), kUsual, kH100);
-    EXPECT_LT(plan.split.helpers, sequences) << plan;
+    EXPECT_EQ(plan.split.even_helpers, 0) << plan;
   }
 }
 
 TEST(AttentionPlan, ShortSequencesThatFillTheGpuNeedNoScratch) {
   EXPECT_EQ(planned(batch_of(32, 1024)),
-            "32 groups and 0 helpers x 8 columns x 1 blocks of 1 teams, 3 stages, 0 slots a row");
+            "32 groups and 0 helpers x 8 columns x 1 blocks of 2 teams, 3 stages, 0 slots a row");
+  EXPECT_EQ(planned(batch_of(16, 1024)),
+            "16 groups and 0 helpers x 8 columns x 1 blocks of 2 teams, 4 stages, 0 slots a row");
 }
 
 TEST(AttentionPlan, ADraftReadsItsKeysOnce) {
   EXPECT_EQ(plan_attention(batch_of(16, 8192, 16), kUsual, kH100).teams * kUsual.team_rows, 16 * 4);
 }
 
-TEST(AttentionPlan, AShortSequenceNeedsNoSecondKernel) {
+TEST(AttentionPlan, AShortSequenceIsSharedWithoutDealing) {
   const AttentionPlan plan = plan_attention(batch_of(1, 1024), kUsual, kH100);
-  EXPECT_EQ(plan.grid.cluster, 8) << plan;
+  EXPECT_TRUE(plan.sharers == 8 && plan.split.helpers == 0) << plan;
 }
 
 TEST(AttentionPlan, OneLongSequenceSpreadsOverTheGpuAloneOrInABatch) {
   for (const int sequences : {1, 8, 64}) {
     const AttentionPlan plan = plan_attention(batch_of(sequences, 131072), kUsual, kH100);
-    EXPECT_GE(plan.columns * plan.split.helpers, 132) << plan;
+    EXPECT_GE(plan.columns * (plan.sharers + plan.split.helpers), 128) << plan;
   }
 }
 

@@ -137,7 +137,35 @@ __global__ void __launch_bounds__(kTeamThreads, kWidth<C> == 4 ? 4 : 3)
     block.deliver(0, end, chunk, joined, own);
     tile = end;
   }
-  block.finish<C, kTeamThreads>();
+}
+
+/// By a warp, with a feature for each lane: joins a row's slots and writes the result.
+template <class C>
+EAVES_DEVICE void join_slots(const DecodeAttention& args, const QueryHead& row, const SlotRange& slots,
+                             int feature) {
+  constexpr int kAtOnce = 8;
+  const int64_t origin = slots.first;
+  const int parts = slots.count;
+  const C* sums = static_cast<const C*>(args.slot_sums) + origin * args.slot_pitch + feature;
+  const int lane = thread_index() % kWarp;
+  Attended<C, 1> all;
+#pragma unroll 1
+  for (int first = 0; first < parts; first += kWarp) {
+    Partial<C> weights{-kInfinity<C>, 0};
+    if (first + lane < parts)
+      weights = static_cast<const Partial<C>*>(args.slot_weights)[origin + first + lane];
+    const int count = feature < args.problem.v.features ? parts - first : 0;
+    Values<C, kWarp> loaded;
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i, sums += args.slot_pitch) loaded[i] = i < count ? *sums : 0;
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i) {
+      if (i % kAtOnce == 0 && first + i >= parts) break;
+      all.join(
+          {{__shfl_sync(kWholeWarp, weights.peak, i), __shfl_sync(kWholeWarp, weights.total, i)}, {loaded[i]}});
+    }
+  }
+  write_result(args.problem, row, all, OwnFeatures<1>{feature}, false);
 }
 
 struct SlotJoin {
@@ -155,8 +183,8 @@ __global__ void __launch_bounds__(kTeamThreads) join_attention_slots(const __gri
   const DecodeAttention& args = join.attention;
   const auto [first_row, group] = join.blocks_per_row.divide(static_cast<int>(block_index()));
   const int row = first_row + thread_index() % kWarp * join.spacing;
-  begin_kernel();
   admit_next_kernel();
+  begin_kernel();
   const SlotRange own = row < join.rows ? args.filled[row] : SlotRange{};
   // Bad offsets may have left a row's entry unwritten.
   const bool filled = own.first >= 0 && own.count > 0 && own.count <= args.split.slots - own.first;
@@ -178,8 +206,7 @@ AttentionKernel kernel_for(const DecodeAttentionProblem& problem, const DeviceIn
                             .most_teams = 1,
                             .features = kTeamThreads,
                             .team_bytes = kTeamWarps * kWidth<WarpSums<C>>,
-                            .stage_bytes = 0,
-                            .teams_to_fill = 4}};
+                            .stage_bytes = 0}};
   });
 }
 
@@ -200,7 +227,8 @@ void run(const DecodeAttentionProblem& problem, const Queue& queue) {
   const AttentionPlan plan = plan_attention(problem, needs, queue.info());
   const int64_t heads_per_key = problem.query_heads / problem.cache_heads;
   const int64_t group_rows = int64_t{plan.teams} * needs.team_rows;
-  const bool joins_later = plan.split.helpers > 0;
+  const bool joins_later = plan.split.slots > 0;
+  const int first_late = plan.stages > 1 ? ceil_div(plan.teams, 2) : plan.teams;
   const DType compute = compute_type(problem.type);
   const int64_t pitch = round_up(problem.v.features, kLanes<float>);
   const int64_t column_bytes = int64_t{plan.split.slots} * size_of(compute);
@@ -211,6 +239,9 @@ void run(const DecodeAttentionProblem& problem, const Queue& queue) {
       .split = plan.split,
       .teams = plan.teams,
       .stages = plan.stages,
+      .ring = SmallDivisor(plan.stages),
+      .first_late = first_late,
+      .first_copier = first_late % plan.teams,
       .packed = in_packs(problem.k) && in_packs(problem.v),
       .capped = problem.softcap > 0,
       .heads_per_key = SmallDivisor(heads_per_key),
@@ -220,8 +251,9 @@ void run(const DecodeAttentionProblem& problem, const Queue& queue) {
       .entry_bytes = problem.page_table_stride[1] * (problem.page_table.type == DType::i64 ? 8 : 4),
       .feature_groups = SmallDivisor(plan.columns / problem.cache_heads),
       .columns = SmallDivisor(plan.columns),
-      .cluster = SmallDivisor(plan.grid.cluster),
+      .sharers = SmallDivisor(plan.sharers),
       .helpers = Divisor(std::max(1, plan.split.helpers)),
+      .even_helpers = Divisor(std::max(1, plan.split.even_helpers)),
       .groups = static_cast<int>(plan.groups),
       .groups_per_sequence = SmallDivisor(ceil_div(heads_per_key, group_rows)),
       .slot_sums = scratch.as<void>(),

@@ -63,35 +63,6 @@ EAVES_DEVICE void write_result(const DecodeAttentionProblem& problem, const Quer
       std::fma(std::log(all.weights.total), C{1}, all.weights.peak);
 }
 
-/// By a warp, with a feature for each lane: joins a row's slots and writes the result.
-template <class C>
-EAVES_DEVICE void join_slots(const DecodeAttention& args, const QueryHead& row, const SlotRange& slots,
-                             int feature) {
-  constexpr int kAtOnce = 8;
-  const int64_t origin = slots.first;
-  const int parts = slots.count;
-  const C* sums = static_cast<const C*>(args.slot_sums) + origin * args.slot_pitch + feature;
-  const int lane = thread_index() % kWarp;
-  Attended<C, 1> all;
-#pragma unroll 1
-  for (int first = 0; first < parts; first += kWarp) {
-    Partial<C> weights{-kInfinity<C>, 0};
-    if (first + lane < parts)
-      weights = static_cast<const Partial<C>*>(args.slot_weights)[origin + first + lane];
-    const int count = feature < args.problem.v.features ? parts - first : 0;
-    Values<C, kWarp> loaded;
-#pragma unroll
-    for (int i = 0; i < kWarp; ++i, sums += args.slot_pitch) loaded[i] = i < count ? *sums : 0;
-#pragma unroll
-    for (int i = 0; i < kWarp; ++i) {
-      if (i % kAtOnce == 0 && first + i >= parts) break;
-      all.join(
-          {{__shfl_sync(kWholeWarp, weights.peak, i), __shfl_sync(kWholeWarp, weights.total, i)}, {loaded[i]}});
-    }
-  }
-  write_result(args.problem, row, all, OwnFeatures<1>{feature}, false);
-}
-
 /// Acts on a BlockWork.
 class AttentionBlock {
  public:
@@ -103,6 +74,8 @@ class AttentionBlock {
   [[nodiscard]] EAVES_DEVICE int chunk_end(int tile) const {
     return std::min(args_.split.chunks.chunk_end(tile), work_.share.tiles.end);
   }
+
+  [[nodiscard]] EAVES_DEVICE bool ends_chunk(int end) const { return chunk_end(end - 1) == end; }
 
   [[nodiscard]] EAVES_DEVICE int64_t q_offset(int row) const {
     const QueryHead place = place_of(row);
@@ -131,21 +104,6 @@ class AttentionBlock {
       for (int k = 0; k < Run; ++k) run[k] = joined.sums[i + k];
       if (feature < args_.slot_pitch)
         store(static_cast<C*>(args_.slot_sums) + slot * args_.slot_pitch + feature, narrow<C>(run));
-    }
-  }
-
-  /// By every thread, at the end: a cluster joins its own slots, in which a row has up to `Features`.
-  template <class C, int Features>
-  EAVES_DEVICE void finish() const {
-    const int blocks = args_.cluster.value();
-    if (blocks == 1 || work_.share.parts == 0) return;
-    constexpr int kWarps = Features / kWarp;
-    cluster_sync();
-#pragma unroll 1
-    for (int task = thread_index() / kWarp * blocks + work_.rank; task < work_.rows * kWarps;
-         task += args_.teams * kTeamWarps * blocks) {
-      const QueryHead place = place_of(task / kWarps);
-      join_slots<C>(args_, place, slots_of(place), task % kWarps * kWarp + thread_index() % kWarp);
     }
   }
 

@@ -22,8 +22,6 @@ struct AttentionNeeds {
   /// Shared memory for each team, and for each tile in flight.
   int team_bytes;
   int stage_bytes;
-  /// So many teams on each multiprocessor keep the memory busy.
-  int teams_to_fill;
 };
 
 /// A block's part of the keys of a group of rows.
@@ -60,6 +58,8 @@ struct KeySplit {
   KeyChunks chunks;
   /// Further blocks for each column, which the device deals to the groups in proportion to their tiles.
   int helpers;
+  /// As many of them as are dealt where the lengths are about even.
+  int even_helpers;
   /// A group of no more tiles gets no helper.
   int least_piece;
   /// The most for one row, and all that scratch memory holds.
@@ -75,7 +75,9 @@ struct AttentionPlan {
   /// Cached heads times the blocks that share a value's features.
   int64_t columns;
   KeySplit split;
-  /// A cluster shares one group's keys, and joins its own slots. The helpers' are joined by a second kernel.
+  /// So many blocks share every group's keys, where dealing helpers would cost more than it saves. Either way
+  /// a second kernel joins the slots.
+  int sharers;
   Grid grid;
 };
 

@@ -16,12 +16,14 @@ constexpr int kMostTeams = Depth <= 128 ? 4 : 2;
 
 /// What a team's warps tell each other.
 template <class T, int Depth>
-struct alignas(kPackBytes) Exchange {
+struct alignas(kLineBytes) Exchange {
   /// bf16 has the range of float. For f16 the weights are scaled up to the top of its range, and passed on
   /// whole, so that what the smallest still lose to underflow can go into further products.
   static constexpr bool kUnderflows = std::is_same_v<T, f16>;
   static constexpr float kGain = kUnderflows ? 0x1p15F : 1;
   using Weight = std::conditional_t<kUnderflows, float, T>;
+  /// With heads of 128, sixteen warps would spill if they kept all of the queries in registers.
+  static constexpr int kStoredSteps = Depth == 128 ? 2 : 0;
 
   union {
     /// Until the warps have them in registers.
@@ -29,8 +31,10 @@ struct alignas(kPackBytes) Exchange {
     /// Each lane's, for every 8 keys.
     Weight weights[kTileKeys / 8][kWarp][4];
   };
+  /// Each lane's fragments of the first steps.
+  std::array<uint32_t[kWarp][4], kStoredSteps> stored_queries;
   /// Turn a row's products into scores.
-  float scales[kRun];
+  alignas(kPackBytes) float scales[kRun];
   float peaks[kRun][kTeamWarps];
   float totals[kRun][kTeamWarps];
   uint32_t has_subnormals[kTeamWarps];
@@ -54,8 +58,8 @@ EAVES_DEVICE float reduce_row(float value, Op op) {
 }
 
 /// One warp's arithmetic. A lane has two rows, 8 apart. A barrier must lie between each of the steps, which are
-/// stage_queries() and take_queries(), then for each tile multiply() with find_peaks(), weigh() and
-/// add_values().
+/// stage_queries() and take_queries(), then for each tile multiply() with find_peaks(), weigh(), and
+/// decay() with add_values().
 template <class Cache, int Depth>
 class Attender {
   using T = Operand<Cache>;
@@ -112,12 +116,18 @@ class Attender {
 
   EAVES_DEVICE void take_queries() {
 #pragma unroll
-    for (int step = 0; step < Depth / 16; ++step)
+    for (int step = 0; step < Depth / 16; ++step) {
       query_[step] =
           Tiles::query_fragment(shared_.queries[row(0)], shared_.queries[row(1)], step, lane_index());
+      if (step < Shared::kStoredSteps && run() == 0)
+        store(shared_.stored_queries[step][lane_index()], std::bit_cast<Pack<uint32_t>>(query_[step]));
+    }
   }
 
   EAVES_DEVICE void multiply(const Tiles& stage) {
+#pragma unroll
+    for (int step = 0; step < Shared::kStoredSteps; ++step)
+      query_[step] = std::bit_cast<Fragment>(load(shared_.stored_queries[step][lane_index()]));
     const auto products = stage.score(query_, run(), lane_index());
 #pragma unroll
     for (int i = 0; i < 8; ++i)
@@ -181,18 +191,22 @@ class Attender {
     }
   }
 
-  EAVES_DEVICE void add_values(const Tiles& stage) {
+  /// Readies the sums for add_values(). It comes before multiply(), whose scores would crowd the registers.
+  EAVES_DEVICE void decay(const Tiles& stage) {
     for (ProductTile& sum : sums_) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum[i] *= decays_[i / 2];
     }
-#pragma unroll
-    for (int first = 0; first < kTileKeys; first += 2 * kRun) {
-      stage.add_values(sums_, weights_from(first, 0), first, run(), lane_index());
-    }
     if constexpr (Shared::kUnderflows) {
       const auto flags = std::bit_cast<Fragment>(load(shared_.has_subnormals));
       if ((flags[0] | flags[1] | flags[2] | flags[3]) != 0) add_remainders(stage);
+    }
+  }
+
+  EAVES_DEVICE void add_values(const Tiles& stage) {
+#pragma unroll
+    for (int first = 0; first < kTileKeys; first += 2 * kRun) {
+      stage.add_values(sums_, weights_from(first, 0), first, run(), lane_index());
     }
   }
 
@@ -256,7 +270,7 @@ class Attender {
         stage.add_values(parts, weights, first, run(), lane_index());
 #pragma unroll
         for (int i = 0; i < 4 * Tiles::kProducts; ++i) {
-          // An infinite value is in the sum already, and here it may have met a zero.
+          // add_values() brings in an infinite value, which here may have met a zero.
           const float part = parts[i / 4][i % 4];
           sums_[i / 4][i % 4] = std::fma(std::isfinite(part) ? part : 0, unit, sums_[i / 4][i % 4]);
         }
@@ -281,12 +295,16 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
     decode_attention_tensor(const __grid_constant__ DecodeAttention args) {
   using Warp = Attender<Cache, Depth>;
   auto* exchanges = reinterpret_cast<Exchange<Operand<Cache>, Depth>*>(dynamic_shared());
-  auto* stages = reinterpret_cast<Stage<Cache, Depth>*>(exchanges + args.teams);
+  const auto stage_at = [&](int step) {
+    const int index = args.ring.divide(step).remainder;
+    return Stage<Cache, Depth>(args.teams * kWidth<Exchange<Operand<Cache>, Depth>> +
+                               index * Stage<Cache, Depth>::kBytes);
+  };
   KeySource& source = exchanges->source;
   WorkFinder finder(args);
+  admit_next_kernel();
   finder.prefetch_indices();
   begin_kernel();
-  admit_next_kernel();
   if (!finder.find()) return;
   if (threadIdx.x == 0) {
     exchanges->work = finder.work();
@@ -296,68 +314,71 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
   const AttentionBlock block(args, exchanges->work);
 
   // The stage of step s has the keys of tile s and the values of tile s - 1, so a step needs only two barriers.
-  // A thread finds one key of each, or on side 1 a value. A second team copies the values.
+  // A thread finds one key of each, or on side 1 a value.
   const TileRange& tiles = block->share.tiles;
   const int side = lane_index() / kRun;
   KeySlot slot;
-  const auto look_up = [&](int step) {
-    slot = KeySlot::look_up(args, source, (step - side) * kTileKeys + Warp::run() * kRun + lane_index() % kRun);
+  const auto key_of = [&](int step) {
+    return (step - side) * kTileKeys + Warp::run() * kRun + lane_index() % kRun;
   };
-  const auto fetch_into = [&](Stage<Cache, Depth>& stage, int step) {
+  const auto look_up = [&](int step) { slot = KeySlot::look_up(args, source, key_of(step)); };
+  // A team's role is worked out at each use, as there is no register to keep it in.
+  const bool staggered = args.first_late < args.teams;
+  const auto late = [&] { return opaque(Warp::team()) >= args.first_late; };
+  const auto fetch = [&](int step) {
     const auto [begin, end] = tiles;
-    if (step <= end && Warp::team() < 2) {
+    if (opaque(Warp::team()) >= args.first_copier && step <= end) {
       const bool in_range = slot.in_range(args.problem);
-      const std::uintptr_t address = slot.address(source.sides[side]);
-      const uint32_t present = votes_in_warp(slot.needed() && in_range);
-      if (slot.needed() && !in_range) source.spoiled = true;
+      const std::uintptr_t address = slot.address(args, source.sides[side], key_of(step));
+      const bool needed = KeySlot::is_needed(source, key_of(step));
+      const uint32_t present = votes_in_warp(needed && in_range);
+      if (needed && !in_range) source.spoiled = true;
       look_up(step + 1);
-      if (step < end && Warp::team() == 0)
+      const auto stage = stage_at(step);
+      if (step < end && opaque(Warp::team()) == args.first_copier)
         stage.template fetch<0>(args, address, present, Warp::run(), lane_index());
-      if (step > begin && (Warp::team() == 1 || args.teams == 1))
+      if (step > begin && opaque(Warp::team()) + 1 == args.teams)
         stage.template fetch<1>(args, address, present, Warp::run(), lane_index());
     }
     commit_copies();
   };
 
-  if (block->has_tiles()) {
-    Warp warp(args.problem, block, exchanges[Warp::team()]);
-    const bool has_rows = Warp::team() * kRun < block->rows;
-    look_up(tiles.begin);
-    const auto queries = warp.load_queries();
+  Warp warp(args.problem, block, exchanges[Warp::team()]);
+  const bool has_rows = Warp::team() * kRun < block->rows;
+  if (Warp::team() >= args.first_copier) look_up(tiles.begin);
+  const auto queries = warp.load_queries();
 #pragma unroll 1
-    for (int i = 0; i < args.stages; ++i) fetch_into(stages[i], tiles.begin + i);
-    warp.stage_queries(queries);
-    __syncthreads();
-    warp.take_queries();
-    wait_copies_but<kMostStages - 1>(args.stages - 1);
-    __syncthreads();
-    warp.multiply(stages[0]);
+  for (int i = 0; i < args.stages; ++i) fetch(tiles.begin + i);
+  if (has_rows) warp.stage_queries(queries);
+  __syncthreads();
+  if (has_rows) warp.take_queries();
+  wait_copies_but<kMostStages - 1>(args.stages - 1);
+  __syncthreads();
+  if (has_rows) warp.multiply(stage_at(tiles.begin));
+  if (late()) __syncthreads();
 
-    int chunk_end = block.chunk_end(tiles.begin);
-    int stage = 0;
 #pragma unroll 1
-    for (int tile = tiles.begin;;) {
-      const TileRange whole = source.whole;
-      if (has_rows) warp.find_peaks(tile, tile >= whole.begin && tile < whole.end, args.capped);
-      __syncthreads();
-      fetch_into(stages[stage], tile + args.stages);
-      ++tile;
-      if (has_rows) warp.weigh(tile == chunk_end);
-      stage = stage + 1 < args.stages ? stage + 1 : 0;
-      wait_copies_but<kMostStages - 1>(args.stages - 1);
-      __syncthreads();
-      if (has_rows) {
-        // After the last tile these keys are stale, but a branch would keep the two from overlapping.
-        warp.multiply(stages[stage]);
-        warp.add_values(stages[stage]);
-      }
-      if (tile < chunk_end) continue;
-      if (has_rows) warp.end_chunk(tile, source.spoiled);
-      if (tile == tiles.end) break;
-      chunk_end = block.chunk_end(tile);
+  for (int tile = tiles.begin;;) {
+    const TileRange whole = source.whole;
+    if (has_rows) warp.find_peaks(tile, tile >= whole.begin && tile < whole.end, args.capped);
+    if (late()) wait_copies_but<kMostStages - 2>(args.stages - 2);
+    __syncthreads();
+    fetch(tile + args.stages);
+    ++tile;
+    if (has_rows) warp.weigh(block.ends_chunk(tile));
+    if (!staggered) wait_copies_but<kMostStages - 1>(args.stages - 1);
+    __syncthreads();
+    if (has_rows) {
+      warp.decay(stage_at(tile));
+      // After the last tile these keys are stale, but a branch would keep the two from overlapping.
+      warp.multiply(stage_at(tile));
+      warp.add_values(stage_at(tile));
     }
+    if (!block.ends_chunk(tile)) continue;
+    if (has_rows) warp.end_chunk(tile, tile == tiles.end && source.spoiled);
+    if (tile == tiles.end) break;
   }
-  block.finish<float, Depth>();
+  if (staggered && !late()) __syncthreads();
 }
 
 template <class Cache, int Depth>
@@ -367,8 +388,7 @@ AttentionKernel kernel_of() {
            .most_teams = kMostTeams<Depth>,
            .features = Depth,
            .team_bytes = kWidth<Exchange<Operand<Cache>, Depth>>,
-           .stage_bytes = kWidth<Stage<Cache, Depth>>,
-           .teams_to_fill = Depth * kWidth<Cache> >= 256 ? 1 : 2}};
+           .stage_bytes = Stage<Cache, Depth>::kBytes}};
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "cuda/attention/decode.cuh"
 #include "cuda/device/mma.cuh"
+#include "cuda/device/swizzle.cuh"
 
 namespace eaves::cuda {
 
@@ -63,56 +64,64 @@ struct alignas(kPackBytes) KeySource {
 struct KeySlot {
   uint32_t page = 0;
   uint32_t page_high = 0;
-  /// Negative if the block does not need the key.
-  int offset = -1;
+
+  static EAVES_DEVICE bool is_needed(const KeySource& source, int key) {
+    return static_cast<uint32_t>(key - source.begin) < source.count;
+  }
 
   static EAVES_DEVICE KeySlot look_up(const DecodeAttention& args, const KeySource& source, int key) {
     const Input& table = args.problem.page_table;
-    const bool needed = static_cast<uint32_t>(key - source.begin) < source.count;
-    // Without a table a page holds the whole capacity, so the offset is the key.
-    const auto [entry, offset] = args.small_page_size.divide(needed ? key : 0);
+    const bool needed = is_needed(source, key);
+    const int entry = args.small_page_size.divide(std::max(0, key)).quotient;
     const auto* words =
         reinterpret_cast<const uint32_t*>(static_cast<const std::byte*>(table.data) + source.table_offset +
                                           static_cast<uint32_t>(entry) * args.entry_bytes);
-    KeySlot slot{source.sequence, 0, needed ? offset : -1};
+    KeySlot slot{source.sequence, 0};
     const bool loads = needed & (table.data != nullptr);
     if (loads) slot.page = words[0];
     if (loads & (table.type == DType::i64)) slot.page_high = words[1];
     return slot;
   }
 
-  [[nodiscard]] EAVES_DEVICE bool needed() const { return offset >= 0; }
   [[nodiscard]] EAVES_DEVICE bool in_range(const DecodeAttentionProblem& problem) const {
     return (uint64_t{page_high} << 32 | page) < static_cast<uint64_t>(problem.pages);
   }
-  [[nodiscard]] EAVES_DEVICE std::uintptr_t address(const KeySource::Side& side) const {
+  [[nodiscard]] EAVES_DEVICE std::uintptr_t address(const DecodeAttention& args, const KeySource::Side& side,
+                                                    int key) const {
+    // Without a table a page holds the whole capacity, so the offset is the key.
+    const int offset = args.small_page_size.divide(std::max(0, key)).remainder;
     return side.head + page * side.page_bytes + static_cast<uint32_t>(offset) * side.token_bytes;
   }
 };
 
 template <class Cache, int Depth>
-struct alignas(kPackBytes) Stage {
+class Stage {
+ public:
   static constexpr int N = kLanes<Cache>;
   static constexpr int kPacks = Depth / N;
   static constexpr bool kFp8 = kWidth<Cache> == 1;
   /// A warp sums a quarter of the values' features, 8 to a product.
   static constexpr int kProducts = Depth / kTeamWarps / 8;
 
-  /// Keys, then values. The padding puts neighbouring rows in different banks.
-  Cache rows[2][kTileKeys][Depth + N];
+  static constexpr int kRowBytes = Depth * kWidth<Cache>;
+  /// Keys, then values.
+  static constexpr int kBytes = 2 * kTileKeys * kRowBytes;
+
+  /// Where it starts in shared memory, on a line.
+  EAVES_DEVICE explicit Stage(int offset) : offset_(offset) {}
 
   /// Starts to copy a run of keys, or on `Side` 1 of values. Lane 16 * Side + i has the address of row i, and a
   /// bit in `present`. Other rows become zeros, as do the features that the cache lacks.
   template <int Side>
   EAVES_DEVICE void fetch(const DecodeAttention& args, std::uintptr_t address, uint32_t present, int run,
-                          int lane) {
+                          int lane) const {
     constexpr int kRowLanes = std::min(kPacks, kLineBytes / kPackBytes);
     const DecodeAttentionProblem::Cache& cache = Side == 0 ? args.problem.k : args.problem.v;
     const auto features = static_cast<int>(cache.features);
-    if (!args.packed) return gather(rows[Side] + run * kRun, cache, address, present, Side * kRun, lane);
+    if (!args.packed) return gather(Side * kTileKeys + run * kRun, cache, address, present, Side * kRun, lane);
     const int own_row = lane / kRowLanes;
     const int first = lane % kRowLanes * N;
-    Cache* target = rows[Side][run * kRun + own_row] + first;
+    const int target = place_of(Side * kTileKeys + run * kRun + own_row, first * kWidth<Cache>);
     present >>= Side * kRun + own_row;
     // All the shuffles come first: between the copies, each would wait for the one before.
     constexpr int kRowsAtOnce = kWarp / kRowLanes;
@@ -126,14 +135,14 @@ struct alignas(kPackBytes) Stage {
 #pragma unroll
       for (int done = 0; done < Depth; done += kRowLanes * N) {
         const int bytes = ((present & 1U << row) != 0) & (first + done < features) ? kPackBytes : 0;
-        copy_async_padded(target + row * (Depth + N) + done, source + done, bytes);
+        copy_async_padded(at(target, swizzled<kRowBytes>(row, done * kWidth<Cache>)), source + done, bytes);
       }
     }
   }
 
   /// fetch() for any strides and alignment.
-  static EAVES_DEVICE void gather(Cache (*target)[Depth + N], const DecodeAttentionProblem::Cache& cache,
-                                  std::uintptr_t address, uint32_t present, int first_lane, int lane) {
+  EAVES_DEVICE void gather(int first_row, const DecodeAttentionProblem::Cache& cache, std::uintptr_t address,
+                           uint32_t present, int first_lane, int lane) const {
     constexpr int kRowLanes = 8;
 #pragma unroll 1
     for (int row = lane / kRowLanes; row < kRun; row += kWarp / kRowLanes) {
@@ -141,9 +150,9 @@ struct alignas(kPackBytes) Stage {
       const int features = (present >> (first_lane + row) & 1) != 0 ? static_cast<int>(cache.features) : 0;
 #pragma unroll 4
       for (int feature = lane % kRowLanes; feature < Depth; feature += kRowLanes) {
-        store_bits(target[row] + feature, feature < features
-                                              ? load_bits(source + feature * cache.strides.feature)
-                                              : Raw<kWidth<Cache>>{0});
+        store_bits(
+            at(place_of(first_row + row, feature * kWidth<Cache>)),
+            feature < features ? load_bits(source + feature * cache.strides.feature) : Raw<kWidth<Cache>>{0});
       }
     }
   }
@@ -161,12 +170,12 @@ struct alignas(kPackBytes) Stage {
   [[nodiscard]] EAVES_DEVICE std::array<ProductTile, 2> score(const Fragment (&query)[Depth / 16], int run,
                                                               int lane) const {
     std::array<ProductTile, 2> products{};
+    const int own = place_of(run * kRun + lane % 8, lane / 8 * kPackBytes);
 #pragma unroll
     for (int pack = 0; pack < kPacks; pack += 4) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto keys =
-            load_matrices<false>(&rows[0][run * kRun + 8 * half + lane % 8][(pack + lane / 8) * N]);
+        const auto keys = load_matrices<false>(at(own, 8 * half * kRowBytes + pack * kPackBytes));
 #pragma unroll
         for (int i = 0; i < 4; i += kWidth<Cache>) {
           if constexpr (kFp8) {
@@ -185,9 +194,10 @@ struct alignas(kPackBytes) Stage {
   EAVES_DEVICE void add_values(ProductTile (&sums)[kProducts], const std::array<Fragment, 2>& weights,
                                int first_key, int run, int lane) const {
     constexpr int kOwnPacks = kPacks / kTeamWarps;
+    const int own = place_of(kTileKeys + lane, run * kOwnPacks * kPackBytes);
 #pragma unroll
     for (int pack = 0; pack < kOwnPacks; ++pack) {
-      auto values = load_matrices<true>(&rows[1][first_key + lane][(run * kOwnPacks + pack) * N]);
+      auto values = load_matrices<true>(at(own, first_key * kRowBytes + pack * kPackBytes));
       // In fp8 a word has two features of two keys. The even features make one product, and the odd another.
       for (uint32_t& word : values) word = kFp8 ? __byte_perm(word, 0, 0x3120) : word;
 #pragma unroll
@@ -219,6 +229,16 @@ struct alignas(kPackBytes) Stage {
       row[i] = kFp8 ? sums[i / 4 * 2 + i % 2][2 * lower + i / 2 % 2] : sums[i / 2][2 * lower + i % 2];
     return row;
   }
+
+ private:
+  [[nodiscard]] EAVES_DEVICE int place_of(int row, int byte) const {
+    return offset_ + swizzled<kRowBytes>(row, byte);
+  }
+  static EAVES_DEVICE Cache* at(int place, int bytes = 0) {
+    return reinterpret_cast<Cache*>(dynamic_shared() + further(place, bytes));
+  }
+
+  int offset_;
 };
 
 }  // namespace eaves::cuda

@@ -22,6 +22,12 @@ struct DecodeAttention {
   KeySplit split;
   int teams;
   int stages;
+  /// The same, to find a step's stage by.
+  SmallDivisor ring;
+  /// The later half of the teams runs a barrier behind, so that it copies while the others multiply. Usually
+  /// that is one team, which has no rows. With a single stage none is late, and all can copy.
+  int first_late;
+  int first_copier;
   /// Whether both caches consist of whole aligned packs.
   bool packed;
   bool capped;
@@ -34,13 +40,14 @@ struct DecodeAttention {
   int64_t entry_bytes;
   SmallDivisor feature_groups;
   SmallDivisor columns;
-  SmallDivisor cluster;
+  SmallDivisor sharers;
   /// At least 1.
   Divisor helpers;
+  Divisor even_helpers;
   int groups;
   /// Without query_offsets.
   SmallDivisor groups_per_sequence;
-  /// Scratch memory: each slot's sums and weights, and for a second kernel each row's slots.
+  /// Scratch memory: each slot's sums and weights, and each row's slots.
   void* slot_sums;
   void* slot_weights;
   SlotRange* filled;
@@ -77,17 +84,15 @@ struct alignas(kPackBytes) BlockWork {
   [[nodiscard]] EAVES_DEVICE int lag_of(const DecodeAttention& args, int row) const {
     return std::max(0, place_of(args, rows - 1).query - place_of(args, row).query);
   }
-  /// Otherwise the block only helps its cluster to finish.
-  [[nodiscard]] EAVES_DEVICE bool has_tiles() const { return share.tiles.begin < share.tiles.end; }
 };
 
 class WorkFinder {
  public:
   /// Reads no global memory. Neighbouring blocks take neighbouring heads, and the helpers start last.
   EAVES_DEVICE explicit WorkFinder(const DecodeAttention& args)
-      : args_(args), problem_(args.problem), blocks_(args.cluster.value()) {
-    const auto [cluster, rank] = args.cluster.divide(static_cast<int>(block_index()));
-    const auto [group, column] = args.columns.divide(cluster);
+      : args_(args), problem_(args.problem), blocks_(args.sharers.value()) {
+    const auto [index, rank] = args.sharers.divide(static_cast<int>(block_index()));
+    const auto [group, column] = args.columns.divide(index);
     const auto [cache_head, feature_group] = args.feature_groups.divide(column);
     const auto [sequence, own_group] = args.groups_per_sequence.divide(group);
     helper_ = group - args.groups;
@@ -141,7 +146,7 @@ class WorkFinder {
     const KeyRange seen = problem_.seen(work_.last_end, work_.lag_of(args_, 0) + 1);
     work_.share = share_keys(args_.split.chunks, seen.tiles(), work_.rank, blocks_, work_.row_slots);
     work_.keys = seen.within(work_.share.tiles);
-    return work_.has_tiles() || (args_.cluster.value() > 1 && work_.share.parts > 0);
+    return work_.share.tiles.begin < work_.share.tiles.end;
   }
 
   [[nodiscard]] EAVES_DEVICE const BlockWork& work() const { return work_; }
@@ -213,12 +218,20 @@ class WorkFinder {
   /// The tiles for which a group gets a further block, so that the helpers suffice.
   [[nodiscard]] EAVES_DEVICE int piece_size() const {
     int64_t tiles = 0;
+    int groups = 0;
+    int longest = 0;
 #pragma unroll 1
     for (int i = lane_index(); i < sequences(); i += kWarp) {
       const Sequence sequence = read(i);
       tiles += int64_t{groups_of(sequence)} * tiles_of(sequence);
+      groups += groups_of(sequence);
+      longest = std::max(longest, tiles_of(sequence));
     }
-    const int64_t piece = args_.helpers.divide(reduce_lanes(tiles, Plus{}) + args_.split.helpers - 1).quotient;
+    tiles = reduce_lanes(tiles, Plus{});
+    longest = reduce_lanes(longest, [](int a, int b) { return std::max(a, b); });
+    const bool even = int64_t{longest} * reduce_lanes(groups, Plus{}) <= tiles + tiles / 4;
+    const Divisor& helpers = even ? args_.even_helpers : args_.helpers;
+    const int64_t piece = helpers.divide(tiles + helpers.value() - 1).quotient;
     return std::max(args_.split.least_piece, at_most(piece, kMostCounted));
   }
 
