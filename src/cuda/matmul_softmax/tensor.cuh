@@ -72,11 +72,11 @@ __global__ void __launch_bounds__(Tile::Shape::kThreads, Tile::Shape::kBlocksPer
   for (int stage = 1; stage < Shape::kStages - 1; ++stage) fetch(first + stage * kScoreTileColumns, stage);
 
   MaskTile<Tile> mask(args, band);
+  if constexpr (Masked) mask.read(kAllRows, 0);
   int stage = 0;
   const auto next_tile = [&](int position, [[maybe_unused]] int column, auto use) {
     wait_copies<Shape::kStages - 2>();
     Tile::publish();
-    if constexpr (Masked) mask.read(column);
     __syncthreads();
     const int freed = (stage == 0 ? Shape::kStages : stage) - 1;
     const T* staged = stages + stage * Tile::kStageElements;
@@ -84,7 +84,10 @@ __global__ void __launch_bounds__(Tile::Shape::kThreads, Tile::Shape::kBlocksPer
     tile.template multiply<Masked>(
         args, staged, [&] { fetch(position + (Shape::kStages - 1) * kScoreTileColumns, freed); },
         [&](LaneRows ready) {
-          if constexpr (Masked) mask.apply(tile, ready, scale);
+          if constexpr (Masked) {
+            mask.apply(tile, ready, scale);
+            mask.read(ready, column + kScoreTileColumns < pass_end ? column + kScoreTileColumns : 0);
+          }
           use(ready);
         });
   };

@@ -9,17 +9,17 @@
 namespace eaves::cuda {
 
 /// k is padded to `Depth`. A warp holds `Slabs` of 16 rows.
-template <int Depth, int Slabs, int Warps, int Stages, int Blocks>
+template <int Depth, int Slabs, int Stages, int Blocks>
 struct TensorShape {
   static constexpr int kDepth = Depth;
   static constexpr int kSlabs = Slabs;
-  static constexpr int kWarps = Warps;
+  static constexpr int kWarps = 4;
   static constexpr int kStages = Stages;
-  /// On other architectures, three blocks leave a masked kernel too few registers.
+  /// On other architectures, three blocks leave too few registers.
   static constexpr int kBlocksPerMultiprocessor = kArchitecture == kHopper ? Blocks : 2;
-  static constexpr int kThreads = Warps * kWarp;
+  static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kWarpRows = 16 * Slabs;
-  static constexpr int kRows = Warps * kWarpRows;
+  static constexpr int kRows = kWarps * kWarpRows;
 };
 
 /// How lines lie in shared memory. These are one pack longer than their data, so that eight meet in no bank.
@@ -207,7 +207,7 @@ class TileWriter {
   int columns_;
 };
 
-/// A lane's elements of a mask, read before a tile's product so that the wait hides behind it.
+/// A lane's elements of a mask, read a tile ahead so that the wait hides behind the exponentials.
 template <class Tile>
 class MaskTile {
   using T = typename Tile::Element;
@@ -221,12 +221,12 @@ class MaskTile {
     for (int r = 0; r < Tile::kRows; ++r) offsets_[r] = band.mask_offset(Tile::row_of(r));
   }
 
-  EAVES_DEVICE void read(int first_column) {
+  EAVES_DEVICE void read(LaneRows rows, int first_column) {
     const int64_t stride = args_.problem.scoring.mask_column_stride;
     const int own = first_column + Tile::column_of(0);
     switch_mask<T>(args_.problem.scoring.mask.type, [&]<class Mask>(std::type_identity<Mask>) {
       const auto read_runs = [&](auto read_run) {
-        for_each_run({0, Tile::kRows}, [&](int r, int c, Words& words) {
+        for_each_run(rows, [&](int r, int c, Words& words) {
           const Mask* row = static_cast<const Mask*>(args_.problem.scoring.mask.data) + offsets_[r];
           const Pack<Mask, kRun> run = read_run(row, own + Tile::step_to(c));
           // Spare words that kept their values would hold registers, and copies would wait for the load.

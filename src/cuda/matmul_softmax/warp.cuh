@@ -72,15 +72,15 @@ class WarpTile : public ScoreTile<T, Shape, 2> {
 
 template <class T, bool Masked, int Depth, int Slabs, int Stages, int Blocks>
 BandKernel four_warps() {
-  return band_kernel_of<WarpTile<T, TensorShape<Depth, Slabs, 4, Stages, Blocks>>, Masked>();
+  return band_kernel_of<WarpTile<T, TensorShape<Depth, Slabs, Stages, Blocks>>, Masked>();
 }
 
 template <class T>
 BandKernel warp_band_kernel(const MatmulSoftmaxProblem& problem, const DeviceInfo& device) {
-  // Tuned on an H100.
+  // Tuned on an H100. With a mask, three blocks would spill.
   if (problem.scoring.mask.data != nullptr) {
-    if (problem.k <= 64) return four_warps<T, true, 64, 1, 3, 3>();
-    if (problem.k <= 128) return four_warps<T, true, 128, 1, 2, 3>();
+    if (problem.k <= 64) return four_warps<T, true, 64, 1, 3, 2>();
+    if (problem.k <= 128) return four_warps<T, true, 128, 1, 2, 2>();
     return four_warps<T, true, 256, 1, 2, 2>();
   }
   if (problem.k <= 64) return four_warps<T, false, 64, 2, 3, 3>();
