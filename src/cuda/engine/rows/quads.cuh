@@ -74,30 +74,34 @@ class QuadLoader {
     }
   }
 
-  /// Columns that the lane lacks are zero.
-  EAVES_DEVICE void finish(Quad (&quads)[Quads], QuadWalk walk) const {
-    // Otherwise a mask for each word would be kept from row to row, and spill.
-    const int count = opaque(walk.count);
-    Quad kept;
-#pragma unroll
-    for (int w = 0; w < Quad::kWords; ++w) {
-      const int bytes = count % kQuad * kWidth<T> - 4 * w;
-      kept.word[w] = bytes >= 4 ? ~0U : bytes > 0 ? 0xFFFFU : 0;
-    }
+  /// Those of the first `run` columns that the lane lacks are zero.
+  EAVES_DEVICE void finish(Quad (&quads)[Quads], QuadWalk walk, int run) const {
 #pragma unroll
     for (int q = 0; q < Quads; ++q) {
       quads[q] = loaded_[q];
       if constexpr (!Aligned) {
         const Quad offered = either(walk.member == 0, loaded_[q + 1], loaded_[q]);
         quads[q] = straddling(loaded_[q], walk.passed(offered, 1), shift_);
-        // In a team of two or more, the quads after a lane's first partial one are zero already.
+      }
+    }
+    // Without opaque(), a mask for each word would be kept from row to row, and spill.
+    if (!Aligned && walk.count < run) clear_from(opaque(walk.count), quads);
+  }
+
+ private:
+  /// In a team of two or more, the quads after a lane's first partial one are zero already.
+  static EAVES_DEVICE void clear_from(int column, Quad (&quads)[Quads]) {
 #pragma unroll
-        for (int w = 0; w < Quad::kWords; ++w) quads[q].word[w] &= (q + 1) * kQuad > count ? kept.word[w] : ~0U;
+    for (int w = 0; w < Quad::kWords; ++w) {
+      const int bytes = column % kQuad * kWidth<T> - 4 * w;
+      const uint32_t kept = bytes >= 4 ? ~0U : bytes > 0 ? 0xFFFFU : 0;
+#pragma unroll
+      for (int q = 0; q < Quads; ++q) {
+        if ((q + 1) * kQuad > column) quads[q].word[w] &= kept;
       }
     }
   }
 
- private:
   static constexpr int kLoaded = Aligned ? Quads : Quads + 1;
   Quad loaded_[kLoaded] = {};
   int shift_ = 0;
@@ -115,20 +119,19 @@ class QuadStorer {
         lag_(Aligned ? 0 : misalignment(run - 1, Quad::kBytes) / kWidth<T> + 1),
         address_(run - lag_),
         begin_(walk.member == 0 ? lag_ : 0),
-        end_(exists ? walk.reach + lag_ : 0) {}
+        end_(exists ? walk.reach + lag_ : 0),
+        has_tail_(end_ > (begin_ == 0 ? 0 : walk.step)) {}
 
   EAVES_DEVICE void put(Quad quad) {
     if constexpr (Aligned) {
-      if (end_ > 0) store(address_, quad);
+      store_global_if(end_ > 0, address_, quad.word);
     } else {
       const Quad offered = either(walk_.member == walk_.lanes - 1, last_, quad);
       const Quad stored = straddling(walk_.passed(offered, -1), quad, kQuad - lag_);
       last_ = quad;
-      if (begin_ == 0 && end_ >= kQuad) {
-        store(address_, stored);
-      } else if (end_ > begin_) {
-        store_some(address_, stored, begin_, end_);
-      }
+      store_global_if(begin_ == 0 && end_ >= kQuad, address_, stored.word);
+      if (begin_ != 0) store_some(address_, stored, begin_, end_);
+      tail_ = either(end_ > 0, stored, tail_);
     }
     address_ += walk_.step;
     begin_ = 0;
@@ -137,7 +140,13 @@ class QuadStorer {
 
   /// Stores the elements that lag behind the last quad.
   EAVES_DEVICE void flush() {
-    if constexpr (!Aligned) put({});
+    if constexpr (!Aligned) {
+      put({});
+      // A partial last quad waits until here, which spares each put() a branch.
+      const int back = -end_ & -walk_.step;
+      const int rest = end_ + back + walk_.step;
+      if (rest < kQuad && has_tail_) store_some(address_ - back - walk_.step, tail_, 0, rest);
+    }
   }
 
  private:
@@ -148,7 +157,11 @@ class QuadStorer {
   T* address_;
   int begin_;
   int end_;
+  /// Whether the lane stores any quad but the segment's first.
+  bool has_tail_;
   Quad last_{};
+  /// The latest aligned quad that has any of them.
+  Quad tail_{};
 };
 
 }  // namespace eaves::cuda

@@ -1,7 +1,8 @@
 #pragma once
 
-// The kernel for operations that sum columns. One block on each multiprocessor goes down the rows, so that few
-// partial sums are left to join. With so few warps, each thread loads its next run while it computes this one.
+// The kernel for operations that sum columns. One block at a time on each multiprocessor goes down the rows, so
+// that few partial sums are left to join. With so few warps, each thread loads its next run while it computes
+// this one.
 //
 // Shared memory holds the sums, and the operands that all rows share, in f32. They lie in strips, where a
 // warp's q-th quads are side by side.
@@ -118,7 +119,7 @@ class SummingRun {
   /// Takes over the row that was on its way, and asks for that of this task.
   EAVES_DEVICE void advance(int task) {
 #pragma unroll
-    for (int array = 0; array < kHeld; ++array) loaders_[array].finish(quads_[array], walk_);
+    for (int array = 0; array < kHeld; ++array) loaders_[array].finish(quads_[array], walk_, launch_.tree.run);
     const int64_t number = row_of(task);
     if (number >= launch_.band_rows) return;
 #pragma unroll

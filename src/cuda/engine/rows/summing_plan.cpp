@@ -6,6 +6,11 @@ namespace eaves::cuda {
 namespace {
 
 constexpr int kFloatBytes = sizeof(float);
+/// Several blocks in turn on a multiprocessor let the quicker ones take more rows, if each has enough to repay
+/// its start. On an H100 three took rms_norm_backward of 805 MB from 312 us to 283; four took 142 MB from 58
+/// to 77.
+constexpr int kMostWaves = 3;
+constexpr int kLeastTurns = 15;
 
 /// The warps of a block whose strips fit in shared memory, if each had the longest run.
 int most_warps(int64_t columns, int longest, const RowTraits& traits, unsigned shared,
@@ -87,8 +92,11 @@ std::optional<RowPlan> plan_summing(const RowJob& job, const RowTraits& traits, 
   plan.tile_rows = plan.rows_at_once = plan.sum_rows = plan.grid.threads / row_threads;
   plan.grid.shared_bytes = lay_out_strips(job, traits, shared, plan);
   plan.tasks = ceil_div<int64_t>(plan.band_rows, plan.tile_rows);
-  const int64_t turns =
-      std::min<int64_t>(ceil_div<int64_t>(plan.tasks, device.multiprocessors), kMostSummingTurns);
+  const int64_t all_turns = ceil_div<int64_t>(plan.tasks, device.multiprocessors);
+  // A block that meets twice a row is slow to start: layer_norm_backward took 338 us instead of 308.
+  const bool starts_slowly = traits.reductions > 1 && tree->segments > 1;
+  const int64_t waves = starts_slowly ? 1 : std::clamp<int64_t>(all_turns / kLeastTurns, 1, kMostWaves);
+  const int64_t turns = std::min<int64_t>(ceil_div(all_turns, waves), kMostSummingTurns);
   plan.grid.blocks = ceil_div(plan.tasks, turns);
   return plan;
 }
