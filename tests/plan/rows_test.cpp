@@ -90,8 +90,9 @@ TEST_F(RandomRowPlans, CooperateOnlyWhereAllBlocksRunAtOnce) {
   EXPECT_GT(cooperative, 100);
 }
 
-TEST(RowPlan, AVocabularyIsReadOnceOnEveryCard) {
+TEST(RowPlan, AVocabularyIsReadOnceOnEveryCardWithTheSharedMemoryOfAnA100) {
   for (const DeviceInfo& device : {kH100, kA100, kRtx3090}) {
+    if (device.max_shared_bytes < kA100.max_shared_bytes) continue;
     for (const int64_t columns : {50257, 128256, 151936, 201088, 262144}) {
       for (const DType type : {DType::bf16, DType::f32})
         EXPECT_NE(plan_of({1024, columns, type}, device).driver, RowDriver::split) << columns;
@@ -118,6 +119,14 @@ TEST(RowPlan, LongerRowsTakeWiderDrivers) {
 
 TEST(RowPlan, OneLongRowSpreadsOverAWholeCluster) {
   EXPECT_EQ(plan_of({1, 151936, DType::f32}).grid.cluster, kH100.max_cluster);
+}
+
+TEST(RowPlan, AClusterHasNoEmptyBlocks) {
+  for (const Matrix& x : {Matrix{.rows = 32768, .columns = 4224, .transposed = true}, Matrix{4096, 94208}}) {
+    const RowPlan plan = plan_of(x);
+    EXPECT_EQ(plan.driver, RowDriver::cluster) << plan;
+    EXPECT_LT((plan.slices - 1) * plan.slice_segments, plan.tree.segments) << plan;
+  }
 }
 
 TEST(RowPlan, RowsOfWholeQuadsWaitInRegistersAndOthersInSharedMemory) {
@@ -221,10 +230,10 @@ TEST_F(RandomRowPlans, WithSumsFitTheDeviceInOneOrderForAnyBatch) {
   }
 }
 
-TEST(RowPlan, RowsWithSumsAreHeldAtAnyAlignmentByABlockOnEachMultiprocessor) {
+TEST(RowPlan, RowsWithSumsAreHeldAtAnyAlignmentByAFewBlocksOnEachMultiprocessor) {
   for (const int64_t columns : {64, 333, 2880, 4095, 9000, 16384}) {
     const RowPlan plan = summing_plan_of({.rows = 65536, .columns = columns, .shift = 1});
-    EXPECT_TRUE(plan.held && plan.grid.blocks <= kH100.multiprocessors && plan.grid.threads >= 384) << plan;
+    EXPECT_TRUE(plan.held && plan.grid.blocks <= 3 * kH100.multiprocessors && plan.grid.threads >= 384) << plan;
   }
   EXPECT_FALSE(summing_plan_of({.rows = 65536, .columns = 4096, .transposed = true}).held);
 }

@@ -30,6 +30,8 @@ struct CrossEntropy : RowOp<C> {
   static constexpr unsigned kRead = 1 << kLogits;
   static constexpr unsigned kWritten = 0;
   static constexpr bool kShortRows = false;
+  /// With 128, the gradient of 262144 columns took 396 us instead of 383 (H100).
+  static constexpr int kRunBytes = 256;
 
   Input logits;
   int64_t column_stride;

@@ -27,7 +27,7 @@ constexpr int kSpreadSegments = 16;
 /// than multiprocessors, and otherwise.
 constexpr int kSparseHeldThreads = 256;
 constexpr int kHeldThreads = 512;
-/// A larger cluster waits too long for room where the device is full.
+/// Where the device is full, a row that needs more such blocks is staged if it can be.
 constexpr int kBusyHeldCluster = 8;
 /// Twice the usual lookahead took held rows of 4096 from 179 us to 185, but staged rows of 50257 from 297 to
 /// 294, and it suits clusters too.
@@ -43,8 +43,11 @@ constexpr int kMostStreamedRun = 128;
 /// in a row, that repays two more launches: logsumexp of 262144 columns went from 77% of a copy to 85%.
 constexpr int kLeastSplit = 1 << 24;
 constexpr int kLeastSplitRow = 16384;
-/// The most cooperative blocks that share a row, as in the largest cluster. Not measured.
-constexpr int kMostCooperating = 16;
+/// The most cooperative blocks that share a row. With 16, f32 softmax of 262144 columns took 563 us, not 453.
+constexpr int kMostCooperating = 32;
+/// With less shared memory, too few staged slices are in flight: softmax of 50257 columns took 650 us where
+/// reading it twice took 428.
+constexpr int kLeastCooperativeBytes = 128 << 10;
 /// The most threads of any block.
 constexpr int kMostThreads = 1024;
 /// The shared memory that CUDA keeps for each block.
@@ -183,7 +186,13 @@ class Planner {
     const bool fits = (type != DType::f32 || traits_.holds_f32) && tree.lanes == kWarp &&
                       tree.run <= held_columns(plan_.reads_alone ? traits_.held_bytes : 0, size_of(type)) &&
                       tree.segments <= most_held_segments();
-    return traits_.compute_width == sizeof(float) && traits_.summed == 0 && loads && fits &&
+    // f32 softmax of 262144 columns took 388 us, and 380
+    // staged; logsumexp reached 77% of a copy, and 95% split.
+    const bool crowded = plan_.reads_alone && tree.run <= kHeldColumns && traits_.reductions > 0 &&
+                         device_.has_hopper_features() &&
+                         tree.segments * kWarp > kBusyHeldCluster * scaled(kHeldThreads) &&
+                         rows_ * kBusyHeldCluster >= 4 * device_.multiprocessors;
+    return traits_.compute_width == sizeof(float) && traits_.summed == 0 && loads && fits && !crowded &&
            std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain) &&
            tree.run * streamed_width() <= kMostStreamedRun;
   }
@@ -195,10 +204,12 @@ class Planner {
       const int64_t threads = ceil_div(segments, slices) * kWarp;
       if (threads > most_threads()) return true;
       if (cooperates_ || rows_ * slices < device_.multiprocessors) return threads > scaled(kSparseHeldThreads);
-      if (rows_ * slices < 4 * device_.multiprocessors) return threads > scaled(kHeldThreads);
-      return threads > scaled(kHeldThreads) && slices < kBusyHeldCluster;
+      return threads > scaled(kHeldThreads);
     };
     while (traits_.reductions > 0 && slices < most_sharing_ && wants_more_blocks()) slices *= 2;
+    // A full device is best served by blocks that fill a multiprocessor between them.
+    if (traits_.reductions > 0 && slices > 2 && !cooperates_ && rows_ * slices >= 4 * device_.multiprocessors)
+      slices = ceil_div<int64_t>(segments, power_of_two(ceil_div(segments, slices), 1, most_threads() / kWarp));
     plan_.held = true;
     plan_.row_teams = static_cast<int>(ceil_div(segments, slices));
     const int row_threads = plan_.row_teams * plan_.tree.lanes;
@@ -212,9 +223,9 @@ class Planner {
     const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
                        (try_staging(2 * kSectorBytes, scaled(slice_bytes())) ||
                         try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
-    const bool splits_freely = traits_.written == 0 && traits_.reductions == 1 &&
-                               rows_ * job_.columns >= kLeastSplit &&
-                               job_.columns * size_of(job_.operands[0].type) >= kLeastSplitRow;
+    const bool splits_freely =
+        traits_.written == 0 && traits_.reductions == 1 && rows_ * job_.columns >= kLeastSplit &&
+        (across_width_ != 0 || job_.columns * size_of(job_.operands[0].type) >= kLeastSplitRow);
     if (!whole || (splits_freely && plan_.slices > 1)) cut_into_slices();
     assign_threads();
     form_crews(job_, plan_);
@@ -260,6 +271,8 @@ class Planner {
                      (grid < device_.multiprocessors ? kSpreadSegments / 2 : kSpreadSegments);
         };
         while (blocks < most_sharing_ && is_sparse()) shape(rows, blocks *= 2, false);
+        // A cluster, unlike a cooperative group, may have any size, so no block need be empty.
+        if (!cooperates_) shape(rows, ceil_div<int64_t>(plan_.tree.segments, plan_.slice_segments), false);
         return true;
       }
     }
@@ -335,10 +348,12 @@ RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& 
   if (job.columns == 0) planned.columns = kWarp;
   const RowPlan plan = Planner(planned, traits, device, false).plan();
   if (device.has_hopper_features() || traits.reductions == 0 || traits.summed != 0) return plan;
-  // Cooperation costs a second launch, to clear counters. It pays where rows would be read twice, and where a
-  // lone block would leave the memory idle while it computes.
-  const bool is_lone = resident_blocks(plan.grid, traits, device) == 1 && plan.tasks > device.multiprocessors;
-  return plan.driver == RowDriver::split || is_lone ? Planner(planned, traits, device, true).plan() : plan;
+  // Cooperation costs a second launch, to clear counters. It pays where rows would be read twice.
+  if (plan.driver != RowDriver::split) return plan;
+  const RowPlan shared = Planner(planned, traits, device, true).plan();
+  return shared.held || device.max_shared_bytes >= kLeastCooperativeBytes / (kMostThreads / device.max_threads)
+             ? shared
+             : plan;
 }
 
 std::ostream& operator<<(std::ostream& stream, const RowPlan& plan) {

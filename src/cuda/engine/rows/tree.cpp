@@ -5,10 +5,13 @@
 namespace eaves::cuda {
 namespace {
 
-/// Runs are so many times longer along an outer axis, and in rows that are read by element. On an H100 that
-/// took bf16 softmax of 197 columns from 179 us to 146.
-constexpr int kOuterRuns = 2;
+/// Runs are so many times longer in rows that are read by element. On an H100 that took bf16 softmax of 197
+/// columns from 179 us to 146. Past so many bytes, a row has too few threads.
 constexpr int kOddRuns = 2;
+constexpr int kLongestRunBytes = 256;
+/// Along an outer axis, past the length of a short row. With 128, a masked softmax of a transposed bf16 matrix
+/// fell from 63% of a copy to 46%; with 32, rms_norm in f32 from 81% to 70% (H100).
+constexpr int kOuterRun = 64;
 constexpr int kShortOuterRow = 1024;
 /// Up to this length a row's runs are short enough to be held in registers, whatever its type.
 constexpr int kLongestShortRow = 8192;
@@ -35,15 +38,17 @@ RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool oute
   const int chunk = kChunkBytes / traits.compute_width;
   int longest = traits.run_bytes / width;
   if (outer) {
-    longest *= columns > kShortOuterRow ? kOuterRuns : 1;
+    longest = columns > kShortOuterRow ? kOuterRun : std::min(longest, kOuterRun);
   } else if (!interleaved) {
     longest *= kOddRuns;
   } else if (columns <= kLongestShortRow || traits.holds_long_rows) {
     longest = std::min(longest, kHeldColumns);
   }
-  longest = std::max(chunk, longest);
+  longest = std::clamp(longest, chunk, kLongestRunBytes / width);
   // A few columns more than a power of two should not halve every run, unless it could then not be held.
-  const int spare = interleaved && !outer && longest == kHeldColumns ? 0 : longest / 4;
+  const int spare = interleaved && !outer && (longest == kHeldColumns || longest == traits.held_bytes / width)
+                        ? 0
+                        : longest / 4;
   const int lanes = power_of_two(ceil_div<int64_t>(columns, longest + spare), 1, outer ? kOuterLanes : kWarp);
   const int64_t segments = ceil_div<int64_t>(std::max<int64_t>(1, columns - lanes * spare), lanes * longest);
   const auto even = static_cast<int>(ceil_div(columns, lanes * segments));
