@@ -10,27 +10,34 @@
 
 namespace eaves::cuda {
 
+inline constexpr int kJoinThreads = 128;
+
 template <class State>
 struct JoinArgs {
   const State* states;
   int64_t count;
   int group;
-  SmallDivisor groups;
+  /// Of one row, and of all.
+  Divisor groups;
+  int64_t all_groups;
+  int lanes_log2;
   State* joined;
   int joined_stride;
 };
 
-/// A warp joins each group of each row's states, just as a block or cluster would.
+/// A team joins each group of each row's states, just as it would in a block or cluster.
 template <class State>
-__global__ void __launch_bounds__(kWarp) join_segments(const __grid_constant__ JoinArgs<State> args) {
-  const auto [row, group] = args.groups.divide(static_cast<int>(block_index()));
-  const int64_t first = int64_t{group} * args.group;
-  begin_kernel();
+__global__ void __launch_bounds__(kJoinThreads) join_segments(const __grid_constant__ JoinArgs<State> args) {
+  const int lanes = 1 << args.lanes_log2;
+  const int member = thread_index() & (lanes - 1);
+  const int64_t team = (block_index() * kJoinThreads + thread_index()) >> args.lanes_log2;
+  const auto [row, group] = args.groups.divide(std::min(team, args.all_groups - 1));
+  const int64_t first = group * args.group;
   admit_next_kernel();
+  begin_kernel();
   const State* states = args.states + row * args.count + first;
-  const State joined =
-      lane_share(states, at_most(args.count - first, args.group), thread_index(), kWarp).across(kWarp);
-  if (thread_index() == 0) args.joined[block_index() * args.joined_stride] = joined;
+  const State joined = lane_share(states, at_most(args.count - first, args.group), member, lanes).across(lanes);
+  if (member == 0 && team < args.all_groups) args.joined[team * args.joined_stride] = joined;
 }
 
 /// Runs every round of a split row, and leaves `args` ready for the kernel that finishes it.
@@ -46,8 +53,10 @@ void reduce_split_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
       const auto groups = ceil_div<int64_t>(count, group);
       State* joined =
           groups > 1 ? states + rows * count : const_cast<State*>(args.row_states) + args.known_rounds;
-      launch(join_segments<State>, {rows * groups, kWarp}, queue,
-             {states, count, group, SmallDivisor(groups), joined, groups > 1 ? 1 : Op::kReductions});
+      const Grid grid{ceil_div<int64_t>(rows * groups * args.launch.tree.lanes, kJoinThreads), kJoinThreads};
+      launch(join_segments<State>, grid, queue,
+             {states, count, group, Divisor(groups), rows * groups, args.launch.lanes_log2, joined,
+              groups > 1 ? 1 : Op::kReductions});
       states = joined;
       count = groups;
     }
