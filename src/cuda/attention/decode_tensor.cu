@@ -355,19 +355,19 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
   wait_copies_but<kMostStages - 1>(args.stages - 1);
   __syncthreads();
   if (has_rows) warp.multiply(stage_at(tiles.begin));
-  if (late()) __syncthreads();
+  if (late()) sync_block_unaligned();
 
 #pragma unroll 1
   for (int tile = tiles.begin;;) {
     const TileRange whole = source.whole;
     if (has_rows) warp.find_peaks(tile, tile >= whole.begin && tile < whole.end, args.capped);
     if (late()) wait_copies_but<kMostStages - 2>(args.stages - 2);
-    __syncthreads();
+    sync_block_unaligned();
     fetch(tile + args.stages);
     ++tile;
     if (has_rows) warp.weigh(block.ends_chunk(tile));
     if (!staggered) wait_copies_but<kMostStages - 1>(args.stages - 1);
-    __syncthreads();
+    sync_block_unaligned();
     if (has_rows) {
       warp.decay(stage_at(tile));
       // After the last tile these keys are stale, but a branch would keep the two from overlapping.
@@ -378,7 +378,7 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
     if (has_rows) warp.end_chunk(tile, tile == tiles.end && source.spoiled);
     if (tile == tiles.end) break;
   }
-  if (staggered && !late()) __syncthreads();
+  if (staggered && !late()) sync_block_unaligned();
 }
 
 template <class Cache, int Depth>

@@ -115,6 +115,9 @@ EAVES_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// __syncthreads() for warps that meet from different places in the code.
+EAVES_DEVICE void sync_block_unaligned() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 /// The first half of a cluster's barrier. It orders no memory: it tells that this block is running.
 EAVES_DEVICE void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900

@@ -63,6 +63,7 @@ void wait_copies() {
   emulator::wait_for_copies(Pending);
 }
 
+inline void sync_block_unaligned() { __syncthreads(); }
 inline void cluster_arrive() { emulator::arrive_at_cluster(); }
 inline void cluster_wait() { emulator::wait_for_cluster(); }
 
