@@ -41,7 +41,7 @@ class ChunkCopier {
  public:
   EAVES_DEVICE ChunkCopier(const LinearArgs& args, const BlockTile& tile, const WarpPlace& warp, int x_rows)
       : args_(args), tile_(tile), warp_(warp), x_rows_(x_rows) {
-    const int lane = thread_index() % kWarp;
+    const int lane = opaque(thread_index()) % kWarp;
     const int slice = tile.first_slice + warp.slice;
     const int shift = args.plan.slice_warps_log2 + args.plan.cluster_log2;
     const auto steps_within = [&](int64_t packs, int pack, int per_chunk) {
@@ -151,7 +151,7 @@ class ScaleTable {
 
  public:
   EAVES_DEVICE ScaleTable(const LinearArgs& args, const BlockTile& tile, const WarpPlace& warp) : args_(args) {
-    const int lane = thread_index() % kWarp;
+    const int lane = opaque(thread_index()) % kWarp;
     const int table =
         args.plan.tables_offset + thread_index() / kWarp * kRows * table_row_bytes(Format::kChunk, XTiles);
     written_ = opaque(table + lane * 4);

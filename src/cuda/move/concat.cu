@@ -81,8 +81,10 @@ struct Origin {
   }
 };
 
+/// On Blackwell, ptxas would spill to fit more blocks.
 template <class T, int Unroll>
-__global__ void __launch_bounds__(kConcatThreads) concat(const __grid_constant__ ConcatArgs<T> args) {
+__global__ void __launch_bounds__(kConcatThreads, kArchitecture > kHopper ? 4 : 0)
+    concat(const __grid_constant__ ConcatArgs<T> args) {
   constexpr int N = kLanes<T>;
   constexpr int kStep = kConcatThreads * N;
   const int64_t start = block_index() * (Unroll * kStep) + thread_index() * N - args.lead;

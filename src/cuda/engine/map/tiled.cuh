@@ -106,8 +106,11 @@ EAVES_DEVICE auto gather(const Op& op, int input, DType type, const StagedInput&
   return values;
 }
 
+/// On Blackwell, f64 would spill in the registers that so many blocks leave.
 template <class Op, int N>
-__global__ void __launch_bounds__(kMaxTileThreads, kResidentTiles)
+__global__ void __launch_bounds__(kMaxTileThreads,
+                                  kResidentTiles -
+                                      (kWidth<typename Op::C> == 8 && kArchitecture > kHopper ? 1 : 0))
     map_tiled(const __grid_constant__ TiledMap<Op> args) {
   using C = Op::C;
   const MapTile& tile = args.tile;
