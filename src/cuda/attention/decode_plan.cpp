@@ -29,7 +29,7 @@ constexpr int64_t kShortTiles = 4;
 constexpr int64_t kSharedTiles = 16;
 /// A ragged batch is cut into two pieces a group, within so many times the blocks that run at once. With one
 /// time, batches of 7 to 70 sequences took 7 to 16% longer.
-constexpr int64_t kLeastWaves = 3;
+constexpr int64_t kLeastWaves = 4;
 constexpr int64_t kMostWaves = 6;
 
 struct Residence {
