@@ -169,6 +169,36 @@ TEST(RowPlan, ASecondOperandThatOutgrowsL2IsStaged) {
   EXPECT_FALSE(plan_rows(job_of({8192, 4096, DType::f32}), traits, kH100).held);
 }
 
+TEST(RowPlan, RowsTooLongForTwoStagedBlocksAreHeldAgain) {
+  RowTraits traits = kTraits;
+  traits.read = 3;
+  EXPECT_FALSE(plan_rows(job_of({512, 212992, DType::f32}), traits, kH100).held);
+  EXPECT_TRUE(plan_rows(job_of({512, 217088, DType::f32}), traits, kH100).held);
+}
+
+TEST(RowPlan, RowsThatWouldLeaveTheirWarpsHalfEmptyTakeLongerRuns) {
+  RowTraits traits = kTraits;
+  traits.least_fill = 75;
+  for (const int64_t columns : {768, 1024, 1536, 2880})
+    EXPECT_EQ(plan_rows(job_of({4096, columns}), traits, kH100).tree.run, kHeldColumns) << columns;
+  for (const int64_t columns : {176, 512, 1152, 2176})
+    EXPECT_GT(plan_rows(job_of({4096, columns}), traits, kH100).tree.run, kHeldColumns) << columns;
+}
+
+TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereL1WouldNotHaveIt) {
+  RowTraits traits = kTraits;
+  traits.read = 0b101;
+  traits.holds_long_rows = true;
+  const auto warms = [&](const Matrix& x) {
+    RowJob job = job_of(x);
+    job.operands[2] = job.operands[0];
+    return plan_rows(job, traits, kH100).warms;
+  };
+  EXPECT_TRUE(warms({32, 4096}));
+  EXPECT_TRUE(warms({1024, 131072}));
+  EXPECT_FALSE(warms({32768, 4096}));
+}
+
 TEST(RowPlan, LongRunsAreHeldOnlyWhereNothingElseIsRead) {
   RowTraits traits = kTraits;
   traits.read = 0b101;
@@ -197,6 +227,18 @@ TEST(RowPlan, ATransposedMatrixIsReadInWholeSectors) {
     const RowPlan plan = plan_of({.rows = 32768, .columns = columns, .transposed = true});
     EXPECT_EQ(plan.operands[0].mover, Mover::transpose) << plan;
     EXPECT_GE(plan.tile_rows * 2, kSectorBytes) << plan;
+  }
+}
+
+TEST(RowPlan, TwoTransposedOperandsLeaveRoomForASecondBlock) {
+  RowTraits traits = kTraits;
+  traits.read = 0b101;
+  for (int64_t columns = 1152; columns <= 8192; columns += 128) {
+    RowJob job = job_of({.rows = 16384, .columns = columns, .transposed = true});
+    job.operands[2] = job.operands[0];
+    job.rows.stride[2][0] = 1;
+    const RowPlan plan = plan_rows(job, traits, kH100);
+    EXPECT_LE(2 * plan.grid.shared_bytes, kH100.pooled_shared_bytes()) << plan;
   }
 }
 

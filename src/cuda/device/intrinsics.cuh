@@ -52,6 +52,11 @@ EAVES_DEVICE T opaque(T value) {
   return value;
 }
 
+/// Keeps the loads that made a value which nothing needs. An empty asm would not, as ptxas never sees it.
+EAVES_DEVICE void keep_loads(std::uint32_t value) {
+  if (value == 0x9E3779B9) __nanosleep(0);
+}
+
 /// L2 is coherent, so this alone is safe before begin_kernel().
 EAVES_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

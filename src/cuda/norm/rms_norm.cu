@@ -6,6 +6,8 @@ namespace {
 template <class C>
 struct RmsNorm : NormOp<C> {
   using State = SquaresState<C>;
+  /// Short runs cost this little arithmetic nothing, and are quicker in a step of decoding.
+  static constexpr int kLeastFill = 0;
   /// A value is multiplied by one and then the other, since their product may be out of range.
   struct Row {
     C scale;

@@ -9,6 +9,9 @@ template <class C>
 struct Statistics : ScoresOp<C> {
   struct Row {};
   static constexpr unsigned kWritten = 0;
+  /// With nothing to write, speed follows the bytes that a thread has in flight.
+  static constexpr int kHeldBytes = 128;
+  static constexpr int kLeastFill = 100;
   /// The logsumexp, or where there is a `total`, the peak.
   Output out;
   C* total;

@@ -42,6 +42,23 @@ class HeldRun {
     }
   }
 
+  /// The same for L1, which only a load fills. The run then waits once, and not at each chunk of each pass.
+  EAVES_DEVICE void warm() const {
+    constexpr int kSector = kSectorBytes / kWidth<T>;
+    uint32_t seen = 0;
+#pragma unroll
+    for (int array = 1; array < kOperandsOf<Op>; ++array) {
+      if (((kRead & launch_.spans) >> array & 1) == 0) continue;
+#pragma unroll
+      for (int first = 0; first < kChunks * kChunk; first += kSector) {
+        const int k = first + lane_index() * kQuad % kSector;
+        const std::byte* quad = rows_[array] + k * kWarp * launch_.operands[array].width;
+        seen |= k < count_ ? load_bits(reinterpret_cast<const uint32_t*>(quad)).word[0] : 0;
+      }
+    }
+    keep_loads(seen);
+  }
+
   /// The first lane asks L2 for the same segment of a later row.
   EAVES_DEVICE void prefetch_later(int columns) const {
 #pragma unroll
@@ -152,6 +169,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   auto row = args.op.begin(place);
   if (lane_index() == 0 && number + launch.rows_ahead < launch.band_rows)
     run.prefetch_later(std::min(tile.columns, launch.segment_columns));
+  if (launch.warms) run.warm();
 
   if constexpr (Op::kReductions > 0) {
 #pragma unroll

@@ -51,6 +51,7 @@ struct RowTraits {
   int held_bytes = 0;
   bool holds_long_rows = false;
   bool holds_f32 = true;
+  int least_fill = 0;
 };
 
 }  // namespace eaves::cuda

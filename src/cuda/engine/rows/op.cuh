@@ -48,7 +48,10 @@ struct RowOp {
   /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns, in a
   /// job that reads only its first operand. Such jobs then get kernels of their own.
   static constexpr int kHeldBytes = 0;
-  /// Heavy arithmetic has none for a run of f32, which is then staged.
+  /// A row that fills under so many percent of its warps' held columns takes runs of kRunBytes instead. On an
+  /// H100 that took bf16 layer_norm of 1152 columns from 70% of a copy to 96%.
+  static constexpr int kLeastFill = 75;
+  /// Heavy arithmetic has no registers for a run of f32, which is then staged.
   static constexpr bool kHoldsF32 = true;
   /// Whether runs stay short enough to be held however long the row. A weight as long as the row would take
   /// half of each staged tile.

@@ -171,6 +171,13 @@ class Planner {
                                    : most_sharing_ * most_threads() / kWarp;
   }
 
+  /// Whether the largest cluster would stage a row with one block to a multiprocessor. Such f32 rows of
+  /// softmax_backward reached 75% of a copy, and 91% held.
+  [[nodiscard]] bool outgrows_staging() const {
+    const int64_t slice = ceil_div<int64_t>(plan_.tree.segments, most_sharing_) * plan_.tree.segment();
+    return device_.has_hopper_features() && slice * streamed_width() > device_.pooled_shared_bytes() / 2;
+  }
+
   [[nodiscard]] bool can_hold() {
     const RowTree& tree = plan_.tree;
     const DType type = job_.operands[0].type;
@@ -194,7 +201,7 @@ class Planner {
                          rows_ * kBusyHeldCluster >= 4 * device_.multiprocessors;
     return traits_.compute_width == sizeof(float) && traits_.summed == 0 && loads && fits && !crowded &&
            std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain) &&
-           tree.run * streamed_width() <= kMostStreamedRun;
+           (tree.run * streamed_width() <= kMostStreamedRun || outgrows_staging());
   }
 
   void hold() {
@@ -216,6 +223,9 @@ class Planner {
     plan_.rows_at_once = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);
+    // Where many rows share a weight, L1 has it already: layer_norm took 205 us instead of 187.
+    plan_.warms = !plan_.reads_alone && !job_.ragged &&
+                  (slices > 1 || rows_ <= int64_t{device_.multiprocessors} * plan_.rows_at_once);
   }
 
   void stage() {

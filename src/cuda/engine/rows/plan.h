@@ -73,6 +73,8 @@ struct RowPlan {
   bool held;
   /// Only the first operand is read.
   bool reads_alone;
+  /// A held run's other operands are loaded to L1 along with the first.
+  bool warms;
   RowTree tree;
   /// Tiles do not cross from one band of rows into the next.
   int64_t band_rows;

@@ -110,7 +110,7 @@ void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   const RowTraits traits{kWidth<C>,          Op::kReductions, kWidth<typename Op::State>,
                          Op::kRunBytes,      Op::kRead,       Op::kWritten,
                          Op::kSummed,        Op::kShortRows,  Op::kHeldBytes,
-                         Op::kHoldsLongRows, Op::kHoldsF32};
+                         Op::kHoldsLongRows, Op::kHoldsF32,   Op::kLeastFill};
   if constexpr (Op::kSummed != 0 && std::is_same_v<C, float>) {
     if (const auto summing = plan_summing(job, traits, Op::kShared, queue.info()))
       return run_summing(op, job, *summing, queue);

@@ -13,8 +13,15 @@ constexpr int kLongestRunBytes = 256;
 /// fell from 63% of a copy to 46%; with 32, rms_norm in f32 from 81% to 70% (H100).
 constexpr int kOuterRun = 64;
 constexpr int kShortOuterRow = 1024;
-/// Up to this length a row's runs are short enough to be held in registers, whatever its type.
+/// Up to this length, a row that fills its warps is held in registers whatever its type.
 constexpr int kLongestShortRow = 8192;
+constexpr int kHeldSegment = kWarp * kHeldColumns;
+
+/// Whether a row of whole quads keeps to runs that any operation can hold.
+bool takes_held_runs(int64_t columns, const RowTraits& traits) {
+  if (columns > kLongestShortRow) return traits.holds_long_rows;
+  return 100 * columns >= traits.least_fill * round_up<int64_t>(columns, kHeldSegment);
+}
 
 /// Of a few runs from the shortest up, the first with the fewest bank conflicts where rows lie end to end.
 int conflict_free_run(int64_t columns, int width, int lanes, int shortest) {
@@ -41,14 +48,15 @@ RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool oute
     longest = columns > kShortOuterRow ? kOuterRun : std::min(longest, kOuterRun);
   } else if (!interleaved) {
     longest *= kOddRuns;
-  } else if (columns <= kLongestShortRow || traits.holds_long_rows) {
+  } else if (takes_held_runs(columns, traits)) {
     longest = std::min(longest, kHeldColumns);
   }
   longest = std::clamp(longest, chunk, kLongestRunBytes / width);
-  // A few columns more than a power of two should not halve every run, unless it could then not be held.
-  const int spare = interleaved && !outer && (longest == kHeldColumns || longest == traits.held_bytes / width)
-                        ? 0
-                        : longest / 4;
+  // A few columns more than a power of two should not halve every run, unless it could then not be held, or
+  // would narrow a transposed tile: masked softmax of 5248 columns reached 38% of a copy, not 65% (H100).
+  const bool holds = interleaved && (longest == kHeldColumns ||
+                                     (longest == traits.held_bytes / width && columns > kWarp / 2 * longest));
+  const int spare = (outer ? columns > kShortOuterRow : holds) ? 0 : longest / 4;
   const int lanes = power_of_two(ceil_div<int64_t>(columns, longest + spare), 1, outer ? kOuterLanes : kWarp);
   const int64_t segments = ceil_div<int64_t>(std::max<int64_t>(1, columns - lanes * spare), lanes * longest);
   const auto even = static_cast<int>(ceil_div(columns, lanes * segments));

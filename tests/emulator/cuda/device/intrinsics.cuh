@@ -34,6 +34,8 @@ T opaque(T value) {
   return value;
 }
 
+inline void keep_loads(std::uint32_t value) { asm volatile("" ::"r"(value)); }
+
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
 /// Its alignment lets UBSan catch what would fault on a GPU.
