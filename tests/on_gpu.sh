@@ -7,7 +7,8 @@ command=("$1")
 shift
 targets=(gpu gpu_graph)
 if [[ ${1:-} == *check ]]; then
-  command=(compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 5 "${command[@]}")
+  # A call asks for its thread's context, and the driver reports an error where there is none yet.
+  command=(compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 5 --report-api-errors no "${command[@]}")
   shift
   targets=(gpu)
   export EAVES_TEST_EFFORT=${EAVES_TEST_EFFORT:-0.25} EAVES_TEST_ELEMENTS=${EAVES_TEST_ELEMENTS:-262144}
