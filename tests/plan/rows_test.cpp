@@ -185,7 +185,7 @@ TEST(RowPlan, RowsThatWouldLeaveTheirWarpsHalfEmptyTakeLongerRuns) {
     EXPECT_GT(plan_rows(job_of({4096, columns}), traits, kH100).tree.run, kHeldColumns) << columns;
 }
 
-TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereL1WouldNotHaveIt) {
+TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereBlocksAreFew) {
   RowTraits traits = kTraits;
   traits.read = 0b101;
   traits.holds_long_rows = true;
@@ -195,7 +195,7 @@ TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereL1WouldNotHaveIt) {
     return plan_rows(job, traits, kH100).warms;
   };
   EXPECT_TRUE(warms({32, 4096}));
-  EXPECT_TRUE(warms({1024, 131072}));
+  EXPECT_FALSE(warms({1024, 131072}));
   EXPECT_FALSE(warms({32768, 4096}));
 }
 

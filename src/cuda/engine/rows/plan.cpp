@@ -193,8 +193,8 @@ class Planner {
     const bool fits = (type != DType::f32 || traits_.holds_f32) && tree.lanes == kWarp &&
                       tree.run <= held_columns(plan_.reads_alone ? traits_.held_bytes : 0, size_of(type)) &&
                       tree.segments <= most_held_segments();
-    // f32 softmax of 262144 columns took 388 us, and 380
-    // staged; logsumexp reached 77% of a copy, and 95% split.
+    // f32 softmax of 262144 columns took 388 us, and 380 staged; logsumexp reached 77% of a copy, and 95%
+    // split.
     const bool crowded = plan_.reads_alone && tree.run <= kHeldColumns && traits_.reductions > 0 &&
                          device_.has_hopper_features() &&
                          tree.segments * kWarp > kBusyHeldCluster * scaled(kHeldThreads) &&
@@ -223,9 +223,9 @@ class Planner {
     plan_.rows_at_once = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);
-    // Where many rows share a weight, L1 has it already: layer_norm took 205 us instead of 187.
+    // Only a block that is alone gains. On a full H100, layer_norm took 205 us instead of 187.
     plan_.warms = !plan_.reads_alone && !job_.ragged &&
-                  (slices > 1 || rows_ <= int64_t{device_.multiprocessors} * plan_.rows_at_once);
+                  rows_ * slices <= int64_t{device_.multiprocessors} * plan_.rows_at_once;
   }
 
   void stage() {
