@@ -168,7 +168,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tile(const WeightTile& given, int64_t beg
 template <class C>
 struct TileKernels {
   using Multiply = decltype(&multiply_tile<Floats<C>, 1>);
-  /// For one row of x, two, and so on. A weight that has `expand` has only the first.
+  /// For one row of x, two, and so on. A weight that has `expand` may have only the first.
   std::array<Multiply, kWidestSet> multiply{};
   decltype(&expand_tile<Floats<C>>) expand = nullptr;
   int vectors;
@@ -192,9 +192,11 @@ struct TileKernels {
                         .scales_sums = Decoder::kScalesSums,
                         .unit = Decoder::kUnit};
     kernels.multiply[0] = multiply_tile<Decoder, 1>;
-    if constexpr (Decoder::kGranules > 0 && !Decoder::kPairs) {
-      kernels.expand = expand_tile<Decoder>;
-    } else {
+    constexpr bool kExpands = Decoder::kGranules > 0 && !Decoder::kPairs;
+    if constexpr (kExpands) kernels.expand = expand_tile<Decoder>;
+    // AVX-512 decodes nibbles so cheaply that one set is quicker without the store: by 10 to 30% on an Ice
+    // Lake.
+    if constexpr (!kExpands || (Decoder::kInterleaved && kLanes<C> == 16)) {
       kernels.multiply[1] = multiply_tile<Decoder, 2>;
       if constexpr (kWidestSet > 2) kernels.multiply[2] = multiply_tile<Decoder, 3>;
       if constexpr (kWidestSet > 3) kernels.multiply[3] = multiply_tile<Decoder, 4>;

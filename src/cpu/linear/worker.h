@@ -222,7 +222,8 @@ class Worker {
 
   /// The sets of x take turns at a chunk of the panel, and each prefetches its share of the next panel's.
   void share_panel(int64_t index, const C* const* x, int64_t count) {
-    const bool expands = !method_.direct || method_.kernels.expand != nullptr;
+    const bool one_set = count <= kWidestSet && method_.kernels.multiply[count - 1] != nullptr;
+    const bool expands = !method_.direct || (method_.kernels.expand != nullptr && !one_set);
     const TileKernels<C>& kernels = expands ? method_.dense : method_.kernels;
     const int64_t turns = divide_up(count, kWidestSet);
     // Even sets, since one row alone waits on its own sums.
