@@ -91,8 +91,7 @@ TEST_F(RandomRowPlans, CooperateOnlyWhereAllBlocksRunAtOnce) {
 }
 
 TEST(RowPlan, AVocabularyIsReadOnceOnEveryCardWithTheSharedMemoryOfAnA100) {
-  for (const DeviceInfo& device : {kH100, kA100, kRtx3090}) {
-    if (device.max_shared_bytes < kA100.max_shared_bytes) continue;
+  for (const DeviceInfo& device : {kH100, kA100}) {
     for (const int64_t columns : {50257, 128256, 151936, 201088, 262144}) {
       for (const DType type : {DType::bf16, DType::f32})
         EXPECT_NE(plan_of({1024, columns, type}, device).driver, RowDriver::split) << columns;
