@@ -187,7 +187,7 @@ TEST(RowPlan, RowsThatWouldLeaveTheirWarpsHalfEmptyTakeLongerRuns) {
 TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereBlocksAreFew) {
   RowTraits traits = kTraits;
   traits.read = 0b101;
-  traits.holds_long_rows = true;
+  traits.short_run_columns = 1 << 20;
   const auto warms = [&](const Matrix& x) {
     RowJob job = job_of(x);
     job.operands[2] = job.operands[0];
@@ -198,7 +198,7 @@ TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereBlocksAreFew) {
   EXPECT_FALSE(warms({32768, 4096}));
 }
 
-TEST(RowPlan, LongRunsAreHeldOnlyWhereNothingElseIsRead) {
+TEST(RowPlan, LongRunsAreHeldOnlyWhereTheReadsAreLight) {
   RowTraits traits = kTraits;
   traits.read = 0b101;
   traits.held_bytes = 128;
@@ -206,6 +206,8 @@ TEST(RowPlan, LongRunsAreHeldOnlyWhereNothingElseIsRead) {
   EXPECT_TRUE(plan_rows(job, traits, kH100).held);
   job.operands[2] = job.operands[0];
   EXPECT_FALSE(plan_rows(job, traits, kH100).held);
+  traits.light_reads = traits.read;
+  EXPECT_TRUE(plan_rows(job, traits, kH100).held);
 }
 
 TEST(RowPlan, OnlyBlocksThatHaveSuccessorsPrefetch) {

@@ -296,7 +296,7 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
   using Warp = Attender<Cache, Depth>;
   auto* exchanges = reinterpret_cast<Exchange<Operand<Cache>, Depth>*>(dynamic_shared());
   const auto stage_at = [&](int step) {
-    const int index = args.ring.divide(step).remainder;
+    const int index = args.stages.divide(step).remainder;
     return Stage<Cache, Depth>(args.teams * kWidth<Exchange<Operand<Cache>, Depth>> +
                                index * Stage<Cache, Depth>::kBytes);
   };
@@ -348,11 +348,11 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
   if (Warp::team() >= args.first_copier) look_up(tiles.begin);
   const auto queries = warp.load_queries();
 #pragma unroll 1
-  for (int i = 0; i < args.stages; ++i) fetch(tiles.begin + i);
+  for (int i = 0; i < args.stages.value(); ++i) fetch(tiles.begin + i);
   if (has_rows) warp.stage_queries(queries);
   __syncthreads();
   if (has_rows) warp.take_queries();
-  wait_copies_but<kMostStages - 1>(args.stages - 1);
+  wait_copies_but<kMostStages - 1>(args.stages.value() - 1);
   __syncthreads();
   if (has_rows) warp.multiply(stage_at(tiles.begin));
   if (late()) sync_block_unaligned();
@@ -361,12 +361,12 @@ __global__ void __launch_bounds__(kMostTeams<Depth>* kTeamThreads, 1)
   for (int tile = tiles.begin;;) {
     const TileRange whole = source.whole;
     if (has_rows) warp.find_peaks(tile, tile >= whole.begin && tile < whole.end, args.capped);
-    if (late()) wait_copies_but<kMostStages - 2>(args.stages - 2);
+    if (late()) wait_copies_but<kMostStages - 2>(args.stages.value() - 2);
     sync_block_unaligned();
-    fetch(tile + args.stages);
+    fetch(tile + args.stages.value());
     ++tile;
     if (has_rows) warp.weigh(block.ends_chunk(tile));
-    if (!staggered) wait_copies_but<kMostStages - 1>(args.stages - 1);
+    if (!staggered) wait_copies_but<kMostStages - 1>(args.stages.value() - 1);
     sync_block_unaligned();
     if (has_rows) {
       warp.decay(stage_at(tile));

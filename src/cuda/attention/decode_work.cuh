@@ -21,9 +21,7 @@ struct DecodeAttention {
   DecodeAttentionProblem problem;
   KeySplit split;
   int teams;
-  int stages;
-  /// The same, to find a step's stage by.
-  SmallDivisor ring;
+  SmallDivisor stages;
   /// The later half of the teams runs a barrier behind, so that it copies while the others multiply. Usually
   /// that is one team, which has no rows. With a single stage none is late, and all can copy.
   int first_late;

@@ -52,6 +52,16 @@ EAVES_DEVICE T opaque(T value) {
   return value;
 }
 
+/// An address in global memory, so many steps of so many bytes on. The optimiser would keep each such product
+/// in two registers.
+template <class T>
+EAVES_DEVICE T* stepped(T* global, int steps, int bytes) {
+  T* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(steps), "r"(bytes), "l"(global));
+  __builtin_assume(__isGlobal(result));
+  return result;
+}
+
 /// Keeps the loads that made a value which nothing needs. An empty asm would not, as ptxas never sees it.
 EAVES_DEVICE void keep_loads(std::uint32_t value) {
   if (value == 0x9E3779B9) __nanosleep(0);
@@ -103,6 +113,14 @@ EAVES_DEVICE void store_global_if(bool wanted, void* address, const std::uint32_
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p st.global.v2.b32 [%0], {%1, %2};\n}" ::"l"(address),
                "r"(words[0]), "r"(words[1]), "r"(static_cast<int>(wanted))
                : "memory");
+}
+
+EAVES_DEVICE void store_shared_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
+  const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(address));
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.shared.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"r"(target),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 /// Starts a copy of 16 aligned bytes.

@@ -123,6 +123,7 @@ struct CrossEntropyWithGradient : CrossEntropy<C> {
   };
   static constexpr unsigned kWritten = 1 << kGradient;
   static constexpr bool kHoldsF32 = false;
+  static constexpr bool kMarks = true;
   Factor alpha;
   const C* row_scale;
 
@@ -157,25 +158,29 @@ struct CrossEntropyWithGradient : CrossEntropy<C> {
       chunk.each([&](int k) { values[k] = row.factor; });
       return chunk.write(kGradient, values);
     }
-    const int hit = chunk.find(row.column);
-    // Given k == hit, the compiler would index the values, and move them to local memory for that.
-    const auto is_hit = [hit](int k) { return ((1U << hit) & (1U << k)) != 0; };
-    if (hit >= 0) {
-      C score = 0;
-      chunk.each([&](int k) { score += is_hit(k) ? values[k] : 0; });
-      *row.loss = this->loss_of(score, row.state);
-    }
-    const C peak = row.state.softmax.partial.peak;
-    chunk.each([&](int k) { values[k] = std::fma(fast_exp(values[k] - peak), row.factor, -row.even_share); });
-    if (hit >= 0) chunk.each([&](int k) { values[k] -= is_hit(k) ? row.weight * (1 - this->smoothing) : 0; });
-    if (this->cap > 0) {
-      // 1 - tanh^2 would cancel far from zero.
-      chunk.visit(kLogits, [&](int k, C logit) {
-        const C small = fast_exp(std::abs(logit) * (-2 * this->inverse_cap));
-        values[k] *= 4 * small * fast_inverse((1 + small) * (1 + small));
-      });
-    }
+    chunk.each([&](int k) { values[k] = share_of(values[k], row); });
+    if (this->cap > 0) chunk.visit(kLogits, [&](int k, C logit) { values[k] *= slope_at(logit); });
     chunk.write(kGradient, values);
+  }
+
+  static EAVES_DEVICE int marked(const Row& row) { return row.column; }
+
+  [[nodiscard]] EAVES_DEVICE C amend(C logit, const Row& row) const {
+    const C score = this->cap > 0 ? this->capped(logit) : logit;
+    *row.loss = this->loss_of(score, row.state);
+    const C gradient = share_of(score, row) - row.weight * (1 - this->smoothing);
+    return this->cap > 0 ? gradient * slope_at(logit) : gradient;
+  }
+
+ private:
+  static EAVES_DEVICE C share_of(C score, const Row& row) {
+    return std::fma(fast_exp(score - row.state.softmax.partial.peak), row.factor, -row.even_share);
+  }
+
+  /// Of the cap. 1 - tanh^2 would cancel far from zero.
+  [[nodiscard]] EAVES_DEVICE C slope_at(C logit) const {
+    const C small = fast_exp(std::abs(logit) * (-2 * this->inverse_cap));
+    return 4 * small * fast_inverse((1 + small) * (1 + small));
   }
 };
 

@@ -40,14 +40,25 @@ struct NormBackward : RowOp<C> {
   static constexpr int kChunk = RowOp<C>::kChunk / 2;
   static constexpr bool kShortRows = false;
   NormConstants<C> constants;
+  C weight_offset;
 
-  explicit NormBackward(const NormBackwardProblem& problem) : constants(problem.columns, problem.eps) {}
+  explicit NormBackward(const NormBackwardProblem& problem)
+      : constants(problem.columns, problem.eps), weight_offset(static_cast<C>(problem.weight_offset)) {}
+
+  [[nodiscard]] EAVES_DEVICE C prepare(bool present, C weight) const {
+    return present ? weight + weight_offset : 1;
+  }
 
   static EAVES_DEVICE Row begin(const RowPlace& /*place*/) { return {}; }
 
   template <class Chunk>
   static EAVES_DEVICE Chunk::Values read(const Chunk& chunk) {
     return chunk.read(kX);
+  }
+
+  template <class Chunk>
+  EAVES_DEVICE void weigh(const Chunk& chunk, Chunk::Values& dy) const {
+    chunk.visit_prepared(kWeight, *this, [&](int k, C weight) { dy[k] *= weight; });
   }
 };
 
@@ -58,25 +69,17 @@ struct RmsNormBackward : NormBackward<C> {
   using Row = Normaliser<C>;
   static constexpr unsigned kSummed = 1 << kDweight;
   static constexpr C kLimit = SquaresState<C>::kLimit;
-  C weight_offset;
   /// Under this, a sum of squares may have lost terms that matter beside eps.
   C least_sum;
 
   explicit RmsNormBackward(const NormBackwardProblem& problem)
-      : NormBackward<C>(problem),
-        weight_offset(static_cast<C>(problem.weight_offset)),
-        least_sum(problem.eps < 1 / kLimit ? 1 / kLimit : 0) {}
-
-  template <class Chunk>
-  EAVES_DEVICE void weigh(const Chunk& chunk, Chunk::Values& dy) const {
-    if (chunk.has(kWeight)) chunk.visit(kWeight, [&](int k, C weight) { dy[k] *= weight + weight_offset; });
-  }
+      : NormBackward<C>(problem), least_sum(problem.eps < 1 / kLimit ? 1 / kLimit : 0) {}
 
   template <class Chunk>
   EAVES_DEVICE void measure(const Chunk& chunk, const Chunk::Values& x, const Row& /*row*/, int /*round*/,
                             State& state) const {
     auto pull = chunk.read(kDy);
-    weigh(chunk, pull);
+    this->weigh(chunk, pull);
     const auto sums_at = [&](C scale) {
       SumsState<C, 2> own;
       chunk.each([&](int k) {
@@ -104,17 +107,12 @@ struct RmsNormBackward : NormBackward<C> {
 
   template <class Chunk>
   EAVES_DEVICE void write(const Chunk& chunk, Chunk::Values& unit, const Row& row) const {
-    if (row.scale != 1) chunk.each([&](int k) { unit[k] *= row.scale; });
-    chunk.each([&](int k) { unit[k] *= row.factor; });
+    chunk.each([&](int k) { unit[k] = unit[k] * row.scale * row.factor; });
     auto values = chunk.read(kDy);
-    if (chunk.has(kDweight)) {
-      typename Chunk::Values terms{};
-      chunk.each([&](int k) { terms[k] = values[k] * unit[k]; });
-      chunk.accumulate(kDweight, terms);
-    }
-    weigh(chunk, values);
-    chunk.each([&](int k) { values[k] = std::fma(-unit[k], row.projection, values[k]) * row.factor; });
-    if (row.gain != 1) chunk.each([&](int k) { values[k] *= row.gain; });
+    chunk.accumulate(kDweight, [&](int k, C sum) { return std::fma(values[k], unit[k], sum); });
+    this->weigh(chunk, values);
+    chunk.each(
+        [&](int k) { values[k] = std::fma(-unit[k], row.projection, values[k]) * row.factor * row.gain; });
     chunk.write(kDx, values);
   }
 };
@@ -129,17 +127,12 @@ struct LayerNormBackward : NormBackward<C> {
   using NormBackward<C>::NormBackward;
 
   template <class Chunk>
-  static EAVES_DEVICE void weigh(const Chunk& chunk, Chunk::Values& dy) {
-    if (chunk.has(kWeight)) chunk.visit(kWeight, [&](int k, C weight) { dy[k] *= weight; });
-  }
-
-  template <class Chunk>
   EAVES_DEVICE void measure(const Chunk& chunk, const Chunk::Values& x, const Row& row, int round,
                             State& state) const {
     const auto deviations = add_moments(chunk, x, this->constants, row, round, state);
     if (round == 0) return;
     auto pull = chunk.read(kDy);
-    weigh(chunk, pull);
+    this->weigh(chunk, pull);
     chunk.each([&](int k) {
       state.sums[2] += pull[k];
       state.sums[3] = std::fma(pull[k], deviations[k], state.sums[3]);
@@ -151,16 +144,12 @@ struct LayerNormBackward : NormBackward<C> {
   }
 
   template <class Chunk>
-  static EAVES_DEVICE void write(const Chunk& chunk, Chunk::Values& unit, const Row& row) {
+  EAVES_DEVICE void write(const Chunk& chunk, Chunk::Values& unit, const Row& row) const {
     chunk.each([&](int k) { unit[k] = normalised(unit[k], row); });
     auto values = chunk.read(kDy);
-    if (chunk.has(kDbias)) chunk.accumulate(kDbias, values);
-    if (chunk.has(kDweight)) {
-      typename Chunk::Values terms{};
-      chunk.each([&](int k) { terms[k] = values[k] * unit[k]; });
-      chunk.accumulate(kDweight, terms);
-    }
-    weigh(chunk, values);
+    chunk.accumulate(kDbias, [&](int k, C sum) { return sum + values[k]; });
+    chunk.accumulate(kDweight, [&](int k, C sum) { return std::fma(values[k], unit[k], sum); });
+    this->weigh(chunk, values);
     chunk.each([&](int k) {
       values[k] = std::fma(-unit[k], row.projection, values[k] - row.mean_pull) * row.factor * row.gain;
     });

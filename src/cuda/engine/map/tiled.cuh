@@ -33,7 +33,7 @@ EAVES_DEVICE int stage_tile(const StagedInput& staged, const std::byte* first, c
     const std::byte* start = first + low + static_cast<uint32_t>(run) * staged.run_stride;
     const int at = pack * kPackBytes - misalignment(start);
     if (at >= bytes) continue;
-    std::byte* to = dynamic_shared() + swizzled(origin + low + run * pitch + at, staged.swizzle_shift);
+    std::byte* to = dynamic_shared() + packs_traded(origin + low + run * pitch + at, staged.swizzle_shift);
     const auto address = reinterpret_cast<std::uintptr_t>(start + at);
     if (address >= extent.begin && address + kPackBytes <= extent.end) {
       copy_async(to, start + at);
@@ -77,7 +77,9 @@ EAVES_DEVICE auto gather(const Op& op, int input, DType type, const StagedInput&
   using enum StagedInput::Access;
   Values<typename Op::C, N> values{op.absent(input)};
   const int start = origin + pack.row * staged.row_step + pack.column * staged.column_step;
-  const auto address = [&](int i) { return swizzled(start + i * staged.column_step, staged.swizzle_shift); };
+  const auto address = [&](int i) {
+    return packs_traded(start + i * staged.column_step, staged.swizzle_shift);
+  };
   if (staged.access <= broadcast) {
     if (!Op::kConverts || staged.access == broadcast) read_staged<Op, 1, 1>(input, type, values, address);
 #pragma unroll
@@ -99,7 +101,7 @@ EAVES_DEVICE auto gather(const Op& op, int input, DType type, const StagedInput&
     }
     if (staged.swizzle_shift != Scatter::kNoSwizzle) {
 #pragma unroll
-      for (int& place : at) place = swizzled(place, staged.swizzle_shift);
+      for (int& place : at) place = packs_traded(place, staged.swizzle_shift);
     }
     read_staged<Op, N, 1>(input, type, values, [&](int i) { return at[i]; });
   }

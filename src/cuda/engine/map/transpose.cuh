@@ -104,7 +104,7 @@ struct TransposeTile {
 
   template <class Unit, bool Swizzled>
   [[nodiscard]] EAVES_DEVICE Unit* at(int address, const Scatter& scatter) const {
-    return reinterpret_cast<Unit*>(data + (Swizzled ? swizzled(address, scatter.swizzle_shift) : address));
+    return reinterpret_cast<Unit*>(data + (Swizzled ? packs_traded(address, scatter.swizzle_shift) : address));
   }
 };
 

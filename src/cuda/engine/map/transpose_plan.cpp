@@ -100,7 +100,7 @@ Scatter plan_scatter(const TileShape& tile, int width, int threads) {
     }
   };
   const auto conflicts = [&](int shift) {
-    return bank_conflicts([&](int lane) { return swizzled(addresses[lane], shift); });
+    return bank_conflicts([&](int lane) { return packs_traded(addresses[lane], shift); });
   };
   simulate(0);
   const int plain = conflicts(Scatter::kNoSwizzle);

@@ -62,7 +62,7 @@ struct TileShape {
 };
 
 /// Trades 16-byte packs within 128-byte lines, by three higher bits of the address.
-constexpr int swizzled(int address, int shift) { return address ^ (address >> shift & 0x70); }
+constexpr int packs_traded(int address, int shift) { return address ^ (address >> shift & 0x70); }
 
 /// How threads are laid over the input runs, and how they keep out of each other's banks.
 struct Scatter {

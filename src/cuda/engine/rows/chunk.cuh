@@ -54,15 +54,6 @@ class Chunk {
     return (Form::kAbsent >> array & 1) == 0 && launch_.operands[array].mover != Mover::absent;
   }
 
-  /// The number that one of the tile's columns has in this chunk, or -1.
-  [[nodiscard]] EAVES_DEVICE int find(int column) const {
-    const int offset = column - first_;
-    if (static_cast<unsigned>(offset) >= static_cast<unsigned>(K / kQuad * launch_.quad_step)) return -1;
-    const int in_quad = offset & (launch_.quad_step - 1);
-    const int k = (offset >> launch_.quad_step_log2) * kQuad + in_quad;
-    return in_quad < kQuad && k < count_ ? k : -1;
-  }
-
   /// Calls body(k) for each column, and perhaps for some that the chunk lacks.
   template <class Body>
   EAVES_DEVICE void each(Body body) const {
@@ -87,6 +78,16 @@ class Chunk {
     Values values{};
     visit(array, [&](int k, C value) { values[k] = value; });
     return values;
+  }
+
+  /// visit() of an operand of kShared, through the operation's prepare(). It may be absent.
+  template <class Op, class Body>
+  EAVES_DEVICE void visit_prepared(int array, const Op& op, Body body) const {
+    if (has(array)) {
+      visit(array, [&](int k, C value) { body(k, op.prepare(true, value)); });
+    } else {
+      each([&](int k) { body(k, op.prepare(false, 0)); });
+    }
   }
 
   /// Puts `fill` for the columns that the chunk lacks, and for hidden ones, which hold anything.
@@ -119,18 +120,20 @@ class Chunk {
     });
   }
 
-  /// Adds values to their columns' sums, in an operand of kSummed that is present.
-  EAVES_DEVICE void accumulate(int array, const Values& values) const {
+  /// Replaces each column's sum by added(k, sum), in an operand of kSummed. It may be absent.
+  template <class Added>
+  EAVES_DEVICE void accumulate(int array, Added added) const {
+    if (!has(array)) return;
     each_quad_of<C>(array, [&](auto aligned, int k, C* sums) {
       if constexpr (aligned) {
         auto quad = widen(load<C, kQuad>(sums));
 #pragma unroll
-        for (int i = 0; i < kQuad; ++i) quad[i] += values[k + i];
+        for (int i = 0; i < kQuad; ++i) quad[i] = added(k + i, quad[i]);
         store(sums, narrow<C>(quad));
       } else {
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) {
-          if (k + i < count_) sums[i] += values[k + i];
+          if (k + i < count_) sums[i] = added(k + i, sums[i]);
         }
       }
     });

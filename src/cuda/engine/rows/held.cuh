@@ -8,12 +8,12 @@
 namespace eaves::cuda {
 
 /// One lane's run of one row. Its team is a whole warp, so all its addresses differ by constants.
-/// If it is `Alone`, no other operand is read.
-template <class Op, class T, bool Alone>
+/// If it is `Light`, only the operation's kLightReads are read.
+template <class Op, class T, bool Light>
 class HeldRun {
   static constexpr int kChunk = Op::kChunk;
-  static constexpr int kChunks = held_columns(Alone ? Op::kHeldBytes : 0, kWidth<T>) / kChunk;
-  static constexpr unsigned kRead = Alone ? 1 : Op::kRead;
+  static constexpr int kChunks = held_columns(Light ? Op::kHeldBytes : 0, kWidth<T>) / kChunk;
+  static constexpr unsigned kRead = Light ? Op::kLightReads & Op::kRead : Op::kRead;
   static constexpr int kQuads = kChunk / kQuad;
 
  public:
@@ -68,6 +68,8 @@ class HeldRun {
       prefetch_span(rows_[array] + launch_.rows_ahead * staging.row_stride, columns * staging.width);
     }
   }
+
+  [[nodiscard]] EAVES_DEVICE std::byte* const* starts() const { return rows_; }
 
   EAVES_DEVICE void hide_from(int column) { visible_ = run_below(column); }
 
@@ -143,7 +145,7 @@ EAVES_DEVICE State join_held_segments(const RowLaunch& launch, const State& own,
   return lane_share(states, launch.segments, lane, kWarp).across(kWarp);
 }
 
-template <class Op, class T, bool Alone>
+template <class Op, class T, bool Light>
 EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   using State = Op::State;
   const RowLaunch& launch = args.launch;
@@ -159,7 +161,7 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   const Tile::Place tile{exists ? number : 0, first, 1, exists ? static_cast<int>(launch.columns) - first : 0,
                          0};
   const RowPlace place{launch, tile, 0, exists && first == 0};
-  HeldRun<Op, T, Alone> run(place);
+  HeldRun<Op, T, Light> run(place);
   if (launch.prefetched == 0 || number < launch.rows_ahead) run.prefetch(number == 0);
   begin_kernel();
 
@@ -191,14 +193,16 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
     }
   }
   if constexpr (Op::kWritten != 0) {
-    run.template each_chunk<false>([&](const auto& chunk) {
-      auto values = args.op.read(chunk);
-      args.op.write(chunk, values, row);
+    write_and_amend(args.op, row, launch, run.starts(), 0, tile.columns, [&] {
+      run.template each_chunk<false>([&](const auto& chunk) {
+        auto values = args.op.read(chunk);
+        args.op.write(chunk, values, row);
+      });
     });
   }
 }
 
-template <class Op, class T, bool Alone>
+template <class Op, class T, bool Light>
 __global__ void __launch_bounds__(resident_row_threads(kWidth<float>, kArchitecture), 1)
     hold_rows(const __grid_constant__ RowArgs<Op> args) {
   admit_next_kernel();
@@ -206,7 +210,7 @@ __global__ void __launch_bounds__(resident_row_threads(kWidth<float>, kArchitect
 #pragma unroll 1
   do {
     // Nothing is worth a register from one task to the next.
-    hold_task<Op, T, Alone>(args, task, opaque(thread_index()));
+    hold_task<Op, T, Light>(args, task, opaque(thread_index()));
   } while (is_cooperative(args) && (task += gridDim.x) < args.launch.tasks);
 }
 

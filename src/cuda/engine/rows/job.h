@@ -10,6 +10,9 @@ namespace eaves::cuda {
 inline constexpr int kMaxRowOperands = 6;
 inline constexpr int kRowArrays = 6;
 
+/// Up to this length, a row that fills its warps is held in registers whatever its type.
+inline constexpr int kLongestShortRow = 8192;
+
 struct RowJob {
   struct Operand {
     /// Null where absent.
@@ -49,7 +52,8 @@ struct RowTraits {
   unsigned summed = 0;
   bool short_rows = true;
   int held_bytes = 0;
-  bool holds_long_rows = false;
+  unsigned light_reads = 1;
+  int short_run_columns = kLongestShortRow;
   bool holds_f32 = true;
   int least_fill = 0;
 };

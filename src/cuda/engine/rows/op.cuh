@@ -5,12 +5,14 @@
 //   kRead, kWritten                   a bit for each operand that it reads, and that it writes
 //   kSummed                           and for each that is one row, the sum of what write() accumulates in it
 //   kShared                           with kSummed, for each that it reads and that is one row, as a weight is
-//   State                             what is reduced: see engine/reduce/states.cuh
-//   Row                               what is known of a row: begin() starts it, and conclude() adds to it
-//   read(chunk)                       a few columns, in whatever form the next two steps want them
-//   measure(chunk, values, row, round, state)    adds them to a State, in each of kReductions rounds
-//   conclude(state, row, place, round)    takes the whole row's State, and may write a result for the row
-//   write(chunk, values, row)         writes the chunk's columns
+//   prepare(present, element)         what it wants of such an operand, which may be worked out once for all
+//   rows State                             what is reduced: see engine/reduce/states.cuh Row what is known of a
+//   row: begin() starts it, and conclude() adds to it read(chunk)                       a few columns, in
+//   whatever form the next two steps want them measure(chunk, values, row, round, state)    adds them to a
+//   State, in each of kReductions rounds conclude(state, row, place, round)    takes the whole row's State, and
+//   may write a result for the row write(chunk, values, row)         writes the chunk's columns marked(row)
+//   with kMarks, one of the tile's columns that write() gets wrong, or -1 amend(element, row)               its
+//   result, from the first operand's element
 //
 // read() is called again for each step, so it must have no effects. Hidden columns must add nothing to a State,
 // since they may be skipped.
@@ -42,20 +44,21 @@ struct RowOp {
   static constexpr int kReductions = 1;
   static constexpr unsigned kSummed = 0;
   static constexpr unsigned kShared = 0;
+  static constexpr bool kMarks = false;
   /// How much of a segment a lane takes. Longer runs cost fewer instructions, and shorter ones give a row more
   /// threads.
   static constexpr int kRunBytes = 128;
   /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns, in a
-  /// job that reads only its first operand. Such jobs then get kernels of their own.
+  /// job that reads only the operands of kLightReads. Such jobs then get kernels of their own.
   static constexpr int kHeldBytes = 0;
+  static constexpr unsigned kLightReads = 1;
   /// A row that fills under so many percent of its warps' held columns takes runs of kRunBytes instead. On an
   /// H100 that took bf16 layer_norm of 1152 columns from 70% of a copy to 96%.
   static constexpr int kLeastFill = 75;
   /// Heavy arithmetic has no registers for a run of f32, which is then staged.
   static constexpr bool kHoldsF32 = true;
-  /// Whether runs stay short enough to be held however long the row. A weight as long as the row would take
-  /// half of each staged tile.
-  static constexpr bool kHoldsLongRows = false;
+  /// Rows of up to so many columns keep to runs that any job can hold.
+  static constexpr int kShortRunColumns = kLongestShortRow;
   /// Arithmetic that holds several arrays at once takes smaller chunks, so as not to spill registers.
   static constexpr int kChunk = kChunkBytes / kWidth<C>;
   /// Whether rows of one chunk are common enough to get the thread driver, which is a third of a kernel's code.
@@ -67,6 +70,26 @@ struct RowOp {
 
 template <class Op>
 inline constexpr int kOperandsOf = std::bit_width(Op::kRead | Op::kWritten | Op::kSummed);
+
+/// Calls write_run() for a lane's run, which starts at column `first` of `rows`, and then amends the marked
+/// column if that is in the run. Asking each chunk would cost a warp as often as it has rows.
+template <class Op>
+EAVES_DEVICE void write_and_amend(const Op& op, const typename Op::Row& row, const RowLaunch& launch,
+                                  std::byte* const* rows, int first, int columns, auto write_run) {
+  if constexpr (Op::kMarks) {
+    constexpr int kOut = log2_of(Op::kWritten);
+    static_assert(Op::kWritten == 1U << kOut && Op::kSummed == 0 && !Op::kShortRows);
+    using C = Op::C;
+    const int column = op.marked(row);
+    const bool is_own = column < columns && launch.run_has(column - first);
+    // The result may take the first operand's place.
+    const C result = is_own ? op.amend(load_as<C>({rows[0], launch.operands[0].type}, column), row) : 0;
+    write_run();
+    if (is_own) store_as({rows[kOut], launch.operands[kOut].type}, column, result);
+  } else {
+    write_run();
+  }
+}
 
 /// Blocks poll their counters, so each has a cache line.
 inline constexpr int kArrivalsPitch = kLineBytes / kWidth<uint32_t>;

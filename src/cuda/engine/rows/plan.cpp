@@ -77,9 +77,10 @@ class Planner {
     for (int array = kMaxRowOperands - 1; array >= 0; --array) {
       if (runs_along_rows(job, array)) across_width_ = size_of(job.operands[array].type);
     }
-    plan_.reads_alone = true;
-    for (int array = 1; array < kMaxRowOperands; ++array)
-      plan_.reads_alone &= (traits.read >> array & 1) == 0 || job.operands[array].data == nullptr;
+    for (int array = 0; array < kMaxRowOperands; ++array) {
+      if (job.operands[array].data != nullptr) read_ |= traits.read & 1U << array;
+    }
+    plan_.light = (read_ & ~traits.light_reads) == 0;
     const bool outer = runs_along_rows(job, 0) && job.rows.inner_size() >= kWarp / kOuterLanes;
     plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits, outer);
   }
@@ -191,11 +192,11 @@ class Planner {
     const bool loads =
         first.mover == Mover::spans && tree.interleaved && (first.aligned_quads || (traits_.written & 1) == 0);
     const bool fits = (type != DType::f32 || traits_.holds_f32) && tree.lanes == kWarp &&
-                      tree.run <= held_columns(plan_.reads_alone ? traits_.held_bytes : 0, size_of(type)) &&
+                      tree.run <= held_columns(plan_.light ? traits_.held_bytes : 0, size_of(type)) &&
                       tree.segments <= most_held_segments();
     // f32 softmax of 262144 columns took 388 us, and 380 staged; logsumexp reached 77% of a copy, and 95%
     // split.
-    const bool crowded = plan_.reads_alone && tree.run <= kHeldColumns && traits_.reductions > 0 &&
+    const bool crowded = read_ == 1 && tree.run <= kHeldColumns && traits_.reductions > 0 &&
                          device_.has_hopper_features() &&
                          tree.segments * kWarp > kBusyHeldCluster * scaled(kHeldThreads) &&
                          rows_ * kBusyHeldCluster >= 4 * device_.multiprocessors;
@@ -224,8 +225,8 @@ class Planner {
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);
     // Only a block that is alone gains. On a full H100, layer_norm took 205 us instead of 187.
-    plan_.warms = !plan_.reads_alone && !job_.ragged &&
-                  rows_ * slices <= int64_t{device_.multiprocessors} * plan_.rows_at_once;
+    plan_.warms =
+        read_ > 1 && !job_.ragged && rows_ * slices <= int64_t{device_.multiprocessors} * plan_.rows_at_once;
   }
 
   void stage() {
@@ -347,6 +348,8 @@ class Planner {
   int most_sharing_;
   /// The element width of the first operand that runs along the rows; 0 if none does.
   int across_width_ = 0;
+  /// A bit for each operand that is present, and read.
+  unsigned read_ = 0;
   RowPlan plan_{};
 };
 

@@ -71,8 +71,8 @@ struct RowPlan {
   RowDriver driver;
   /// Each thread holds one run in registers. Otherwise the tile is staged in shared memory.
   bool held;
-  /// Only the first operand is read.
-  bool reads_alone;
+  /// Nothing is read but the operation's kLightReads.
+  bool light;
   /// A held run's other operands are loaded to L1 along with the first.
   bool warms;
   RowTree tree;

@@ -15,9 +15,18 @@ struct QuadWalk {
   int member;
   /// The columns between its quads.
   int step;
+  int step_log2;
   /// The columns from its first to the segment's end, and how many of them it takes.
   int reach;
   int count;
+
+  template <class T>
+  [[nodiscard]] EAVES_DEVICE T* quad(T* first, int q) const {
+    return q == 0 ? first : stepped(first, step, q * kWidth<T>);
+  }
+
+  /// How many of its quads start within so many columns of its first; 0 or less if none does.
+  [[nodiscard]] EAVES_DEVICE int quads_before(int columns) const { return (columns + step - 1) >> step_log2; }
 
   /// The quad that the lane so many places on offers, counting round the team.
   template <class Quad>
@@ -61,21 +70,24 @@ class QuadLoader {
   EAVES_DEVICE void start(const T* run, QuadWalk walk, const Extent& extent) {
     shift_ = Aligned ? 0 : misalignment(run, Quad::kBytes) / kWidth<T>;
     const T* aligned = run - shift_;
-    int end = walk.reach + shift_;
+    const int end = walk.reach + shift_;
     if (Aligned || extent.holds_packs_around(run, run + walk.reach, Quad::kBytes)) {
+      const int taken = Aligned ? walk.count : walk.quads_before(end) * kQuad;
 #pragma unroll
-      for (int q = 0; q < kLoaded; ++q, aligned += walk.step, end -= walk.step) {
-        if (Aligned ? q * kQuad < walk.count : end > 0) loaded_[q] = load<T, kQuad>(aligned);
+      for (int q = 0; q < kLoaded; ++q) {
+        if (q * kQuad < taken) loaded_[q] = load<T, kQuad>(walk.quad(aligned, q));
       }
     } else {
 #pragma unroll
-      for (int q = 0; q < kLoaded; ++q, aligned += walk.step, end -= walk.step)
-        loaded_[q] = load_some<T, kQuad>(aligned, q == 0 && walk.member == 0 ? shift_ : 0, end);
+      for (int q = 0; q < kLoaded; ++q) {
+        loaded_[q] = load_some<T, kQuad>(walk.quad(aligned, q), q == 0 && walk.member == 0 ? shift_ : 0,
+                                         end - q * walk.step);
+      }
     }
   }
 
-  /// Those of the first `run` columns that the lane lacks are zero.
-  EAVES_DEVICE void finish(Quad (&quads)[Quads], QuadWalk walk, int run) const {
+  /// The columns that the lane lacks are zero if `Aligned`. Otherwise they are left to clear_from().
+  EAVES_DEVICE void finish(Quad (&quads)[Quads], QuadWalk walk) const {
 #pragma unroll
     for (int q = 0; q < Quads; ++q) {
       quads[q] = loaded_[q];
@@ -84,28 +96,27 @@ class QuadLoader {
         quads[q] = straddling(loaded_[q], walk.passed(offered, 1), shift_);
       }
     }
-    // Without opaque(), a mask for each word would be kept from row to row, and spill.
-    if (!Aligned && walk.count < run) clear_from(opaque(walk.count), quads);
   }
 
  private:
-  /// In a team of two or more, the quads after a lane's first partial one are zero already.
-  static EAVES_DEVICE void clear_from(int column, Quad (&quads)[Quads]) {
-#pragma unroll
-    for (int w = 0; w < Quad::kWords; ++w) {
-      const int bytes = column % kQuad * kWidth<T> - 4 * w;
-      const uint32_t kept = bytes >= 4 ? ~0U : bytes > 0 ? 0xFFFFU : 0;
-#pragma unroll
-      for (int q = 0; q < Quads; ++q) {
-        if ((q + 1) * kQuad > column) quads[q].word[w] &= kept;
-      }
-    }
-  }
-
   static constexpr int kLoaded = Aligned ? Quads : Quads + 1;
   Quad loaded_[kLoaded] = {};
   int shift_ = 0;
 };
+
+/// Zeroes the runs from a column on. In a team of two or more, the quads after that column's are zero already.
+template <class T, int Runs, int Quads>
+EAVES_DEVICE void clear_from(int column, Pack<T, kQuad> (&runs)[Runs][Quads]) {
+#pragma unroll
+  for (int w = 0; w < Pack<T, kQuad>::kWords; ++w) {
+    const int bytes = (column & (kQuad - 1)) * kWidth<T> - 4 * w;
+    const uint32_t kept = bytes >= 4 ? ~0U : bytes > 0 ? 0xFFFFU : 0;
+#pragma unroll
+    for (int i = 0; i < Runs * Quads; ++i) {
+      if ((i / Runs + 1) * kQuad > column) runs[i % Runs][i / Runs].word[w] &= kept;
+    }
+  }
+}
 
 /// Takes a run's quads in order, from all lanes of the warp at once.
 template <class T, bool Aligned>
@@ -117,50 +128,50 @@ class QuadStorer {
   EAVES_DEVICE QuadStorer(T* run, QuadWalk walk, bool exists)
       : walk_(walk),
         lag_(Aligned ? 0 : misalignment(run - 1, Quad::kBytes) / kWidth<T> + 1),
-        address_(run - lag_),
-        begin_(walk.member == 0 ? lag_ : 0),
+        aligned_(run - lag_),
         end_(exists ? walk.reach + lag_ : 0),
-        has_tail_(end_ > (begin_ == 0 ? 0 : walk.step)) {}
+        whole_(walk.quads_before(end_ - (kQuad - 1))) {}
 
-  EAVES_DEVICE void put(Quad quad) {
+  EAVES_DEVICE void put(int q, Quad quad) {
     if constexpr (Aligned) {
-      store_global_if(end_ > 0, address_, quad.word);
+      store_global_if(q < whole_, walk_.quad(aligned_, q), quad.word);
     } else {
-      const Quad offered = either(walk_.member == walk_.lanes - 1, last_, quad);
-      const Quad stored = straddling(walk_.passed(offered, -1), quad, kQuad - lag_);
-      last_ = quad;
-      store_global_if(begin_ == 0 && end_ >= kQuad, address_, stored.word);
-      if (begin_ != 0) store_some(address_, stored, begin_, end_);
-      tail_ = either(end_ > 0, stored, tail_);
+      const Quad stored = realigned(quad);
+      const bool is_head = q == 0 && walk_.member == 0;
+      store_global_if(q < whole_ && !is_head, walk_.quad(aligned_, q), stored.word);
+      if (is_head) store_some(aligned_, stored, lag_, end_);
+      tail_ = either(q - 1 < whole_, stored, tail_);
     }
-    address_ += walk_.step;
-    begin_ = 0;
-    end_ -= walk_.step;
   }
 
-  /// Stores the elements that lag behind the last quad.
-  EAVES_DEVICE void flush() {
+  /// After so many quads, stores the elements that lag behind the last.
+  EAVES_DEVICE void flush(int quads) {
     if constexpr (!Aligned) {
-      put({});
+      const int q = std::min(quads, whole_);
+      const Quad stored = either(q == quads, realigned({}), tail_);
       // A partial last quad waits until here, which spares each put() a branch.
-      const int back = -end_ & -walk_.step;
-      const int rest = end_ + back + walk_.step;
-      if (rest < kQuad && has_tail_) store_some(address_ - back - walk_.step, tail_, 0, rest);
+      if (q > 0 || walk_.member != 0) store_some(aligned_ + q * walk_.step, stored, 0, end_ - q * walk_.step);
     }
   }
 
  private:
+  /// The aligned quad that ends within the lane's own.
+  EAVES_DEVICE Quad realigned(Quad quad) {
+    const Quad offered = either(walk_.member == walk_.lanes - 1, last_, quad);
+    last_ = quad;
+    return straddling(walk_.passed(offered, -1), quad, kQuad - lag_);
+  }
+
   QuadWalk walk_;
   /// How many elements before its own quad a lane's store begins: from 1 to kQuad.
   int lag_;
-  /// The next aligned quad, and which of its elements are the segment's.
-  T* address_;
-  int begin_;
+  /// The lane's first aligned quad, the elements from there to the segment's end, and the lane's quads that end
+  /// by then.
+  T* aligned_;
   int end_;
-  /// Whether the lane stores any quad but the segment's first.
-  bool has_tail_;
+  int whole_;
   Quad last_{};
-  /// The latest aligned quad that has any of them.
+  /// The aligned quad after those.
   Quad tail_{};
 };
 

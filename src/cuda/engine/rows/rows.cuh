@@ -72,7 +72,7 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
     if (args.launch.held) {
       const DType type = args.launch.operands[0].type;
       const auto holder = [&]<class T>(std::type_identity<T>) {
-        return args.launch.reads_alone ? hold_rows<Op, T, (Op::kHeldBytes > 0)> : hold_rows<Op, T, false>;
+        return args.launch.light ? hold_rows<Op, T, (Op::kHeldBytes > 0)> : hold_rows<Op, T, false>;
       };
       if constexpr (Op::kHoldsF32) {
         kernel = with_type<f16, bf16, float>(type, holder);
@@ -107,10 +107,19 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
 template <class Op>
 void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   using C = Op::C;
-  const RowTraits traits{kWidth<C>,          Op::kReductions, kWidth<typename Op::State>,
-                         Op::kRunBytes,      Op::kRead,       Op::kWritten,
-                         Op::kSummed,        Op::kShortRows,  Op::kHeldBytes,
-                         Op::kHoldsLongRows, Op::kHoldsF32,   Op::kLeastFill};
+  const RowTraits traits{kWidth<C>,
+                         Op::kReductions,
+                         kWidth<typename Op::State>,
+                         Op::kRunBytes,
+                         Op::kRead,
+                         Op::kWritten,
+                         Op::kSummed,
+                         Op::kShortRows,
+                         Op::kHeldBytes,
+                         Op::kLightReads,
+                         Op::kShortRunColumns,
+                         Op::kHoldsF32,
+                         Op::kLeastFill};
   if constexpr (Op::kSummed != 0 && std::is_same_v<C, float>) {
     if (const auto summing = plan_summing(job, traits, Op::kShared, queue.info()))
       return run_summing(op, job, *summing, queue);

@@ -95,10 +95,13 @@ class TileWork {
     }
     if constexpr (Op::kWritten != 0) {
       each_segment([&](int earlier) {
-        each_chunk(earlier, [&](const auto& chunk) {
-          auto values = op_.read(chunk);
-          op_.write(chunk, values, row);
-        });
+        write_and_amend(op_, row, launch_, rows_, first_column_ + earlier * launch_.segment_columns, columns_,
+                        [&] {
+                          each_chunk(earlier, [&](const auto& chunk) {
+                            auto values = op_.read(chunk);
+                            op_.write(chunk, values, row);
+                          });
+                        });
       });
     }
   }
@@ -241,7 +244,7 @@ EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
   }
   move_tile<true, Op::kRead>(launch, is_first ? Op::kRead : launch.varying | 1);
   if (launch.prefetched != 0 && thread_index() >= block_threads() - kWarp) {
-    prefetch_later_tile(launch, task, thread_index() % kWarp);
+    prefetch_later_tile(launch, task, opaque(thread_index()) & (kWarp - 1));
   }
   wait_copies();
   __syncthreads();

@@ -5,7 +5,8 @@
 // this one.
 //
 // Shared memory holds the sums, and the operands that all rows share, in f32. They lie in strips, where a
-// warp's q-th quads are side by side.
+// warp's q-th quads are side by side. Absent operands have strips too, which spares the arithmetic its
+// branches.
 
 #include "cuda/engine/rows/op.cuh"
 #include "cuda/engine/rows/partial_sums.h"
@@ -48,10 +49,6 @@ class SummingRun {
     Storer& storer;
     int first_quad;
 
-    [[nodiscard]] EAVES_DEVICE bool has(int array) const {
-      return run.launch_.operands[array].mover != Mover::absent;
-    }
-
     static EAVES_DEVICE void each(auto body) {
 #pragma unroll
       for (int k = 0; k < kSummingChunk; ++k) body(k);
@@ -68,7 +65,7 @@ class SummingRun {
       return values;
     }
 
-    EAVES_DEVICE void visit(int array, auto body) const {
+    EAVES_DEVICE void visit_prepared(int array, const auto& /*op*/, auto body) const {
       const Values values = read(array);
       each([&](int k) { body(k, values[k]); });
     }
@@ -79,14 +76,16 @@ class SummingRun {
     }
 
     EAVES_DEVICE void write(int /*array*/, const Values& values) const {
-      each_quad([&](int k, int /*q*/) { storer.put(narrow_quad<T>(values, k)); });
+      each_quad([&](int k, int q) { storer.put(q, narrow_quad<T>(values, k)); });
     }
 
     /// The sums of columns that the row lacks hold anything, and are never stored.
-    EAVES_DEVICE void accumulate(int array, Values values) const {
-      if (!run.exists_) return;
-      visit(array, [&](int k, float sum) { values[k] += sum; });
-      each_quad([&](int k, int q) { store(slot(array, q), narrow_quad<float>(values, k)); });
+    EAVES_DEVICE void accumulate(int array, auto added) const {
+      Values sums = read(array);
+      each([&](int k) { sums[k] = added(k, sums[k]); });
+      each_quad([&](int k, int q) {
+        store_shared_if(run.exists_, slot(array, q), narrow_quad<float>(sums, k).word);
+      });
     }
 
     EAVES_DEVICE void each_quad(auto body) const {
@@ -109,9 +108,9 @@ class SummingRun {
     // The compiler would otherwise work these out again at each use.
     r_ = opaque(r);
     team_ = opaque(team);
-    first_ = start + member * kQuad;
-    walk_ = {launch_.tree.lanes, opaque(member), launch_.quad_step, opaque(reach),
-             opaque(launch_.run_below(reach, launch_.quad_step_log2))};
+    first_ = opaque(start + member * kQuad);
+    walk_ = {launch_.tree.lanes,     opaque(member), launch_.quad_step,
+             launch_.quad_step_log2, opaque(reach),  opaque(launch_.run_below(reach, launch_.quad_step_log2))};
     shared_slot_ = opaque(slot_of_thread(launch_, team * kWarp + member));
     own_slot_ = opaque(slot_of_thread(launch_, thread_index()));
   }
@@ -119,7 +118,9 @@ class SummingRun {
   /// Takes over the row that was on its way, and asks for that of this task.
   EAVES_DEVICE void advance(int task) {
 #pragma unroll
-    for (int array = 0; array < kHeld; ++array) loaders_[array].finish(quads_[array], walk_, launch_.tree.run);
+    for (int array = 0; array < kHeld; ++array) loaders_[array].finish(quads_[array], walk_);
+    // Without opaque(), a mask for each word would be kept from row to row, and spill.
+    if (!Aligned && walk_.count < launch_.tree.run) clear_from(opaque(walk_.count), quads_);
     const int64_t number = row_of(task);
     if (number >= launch_.band_rows) return;
 #pragma unroll
@@ -145,7 +146,7 @@ class SummingRun {
       auto values = op_.read(chunk);
       op_.write(chunk, values, row);
     });
-    storer.flush();
+    storer.flush(launch_.tree.run / kQuad);
   }
 
  private:
@@ -174,7 +175,7 @@ class SummingRun {
                     ((exchange & 1) * launch_.tile_rows + r_) * launch_.segments;
     if (walk_.member == 0) states[team_] = state;
     __syncthreads();
-    const int lanes = power_of_two(launch_.segments, 1, kWarp);
+    const int lanes = launch_.joining_lanes;
     const int segment = walk_.member & (lanes - 1);
     return (segment < launch_.segments ? states[segment] : State{}).across(lanes);
   }
@@ -193,32 +194,34 @@ class SummingRun {
   Quad quads_[kHeld][kQuads];
 };
 
-/// Calls body(array) for each of these operands that is present.
 template <unsigned Operands>
-EAVES_DEVICE void each_present(const RowLaunch& launch, auto body) {
+EAVES_DEVICE void each_operand(auto body) {
 #pragma unroll
   for (int array = 0; array < kMaxRowOperands; ++array) {
-    if ((Operands >> array & 1) != 0 && launch.operands[array].mover != Mover::absent) body(array);
+    if ((Operands >> array & 1) != 0) body(array);
   }
 }
 
 template <class Op>
-EAVES_DEVICE void fill_strips(const RowLaunch& launch) {
-  each_present<Op::kSummed>(launch, [&](int array) {
+EAVES_DEVICE void fill_strips(const Op& op, const RowLaunch& launch) {
+  each_operand<Op::kSummed>([&](int array) {
     float* sums = strips_of(launch, array) + slot_of_thread(launch, thread_index());
 #pragma unroll 1
     for (int k = 0; k < launch.tree.run; k += kQuad) store(sums + k * kWarp, Pack<float>{});
   });
-  each_present<Op::kShared>(launch, [&](int array) {
+  each_operand<Op::kShared>([&](int array) {
+    const bool present = launch.operands[array].mover != Mover::absent;
     switch_float<float, false>(launch.operands[array].type, [&]<class S>(std::type_identity<S>) {
       const int64_t stride = launch.operands[array].column_stride / kWidth<S>;
 #pragma unroll 1
       for (int column = thread_index() * kQuad; column < launch.segments * launch.segment_columns;
            column += block_threads() * kQuad) {
-        const S* quad = reinterpret_cast<const S*>(launch.data[array]) + column * stride;
-        store(strips_of(launch, array) + slot_of_column(launch, column),
-              narrow<float>(
-                  widen<float>(load_some<S, kQuad>(quad, 0, at_most(launch.columns - column, kQuad), stride))));
+        const int count = present ? at_most(launch.columns - column, kQuad) : 0;
+        auto quad = widen<float>(load_some<S, kQuad>(
+            reinterpret_cast<const S*>(launch.data[array]) + column * stride, 0, count, stride));
+#pragma unroll
+        for (float& element : quad) element = op.prepare(present, element);
+        store(strips_of(launch, array) + slot_of_column(launch, column), narrow<float>(quad));
       }
     });
   });
@@ -227,7 +230,8 @@ EAVES_DEVICE void fill_strips(const RowLaunch& launch) {
 /// Writes the block's row of partial sums.
 template <class Op>
 EAVES_DEVICE void store_strips(const RowLaunch& launch) {
-  each_present<Op::kSummed>(launch, [&](int array) {
+  each_operand<Op::kSummed>([&](int array) {
+    if (launch.operands[array].mover == Mover::absent) return;
     float* partials = reinterpret_cast<float*>(launch.data[array]) + block_index() * launch.columns;
 #pragma unroll 1
     for (int column = thread_index(); column < launch.columns; column += block_threads()) {
@@ -256,7 +260,7 @@ __global__ void __launch_bounds__(kSummingThreads) sum_rows(const __grid_constan
     if (turn > 0) {
       run.compute(task, turn);
     } else {
-      fill_strips<Op>(launch);
+      fill_strips(args.op, launch);
       __syncthreads();
     }
   }

@@ -39,19 +39,20 @@ int lay_out_strips(const RowJob& job, const RowTraits& traits, unsigned shared, 
   int bytes = 0;
   for (int array = 0; array < kMaxRowOperands; ++array) {
     const RowJob::Operand& operand = job.operands[array];
-    if (operand.data == nullptr) continue;
+    const bool is_summed = (traits.summed >> array & 1) != 0;
+    const bool is_shared = (shared >> array & 1) != 0;
     Staging& staging = plan.operands[array];
+    staging.offset = bytes;
+    bytes += strip_bytes * (is_summed ? plan.grid.threads / kWarp : is_shared ? plan.row_teams : 0);
+    if (operand.data == nullptr) continue;
     staging.type = operand.type;
     staging.width = size_of(operand.type);
     staging.column_stride = operand.column_stride * staging.width;
-    staging.offset = bytes;
     staging.aligned_quads = true;
-    if ((traits.summed >> array & 1) != 0) {
+    if (is_summed) {
       staging.mover = Mover::sums;
-      bytes += plan.grid.threads / kWarp * strip_bytes;
-    } else if ((shared >> array & 1) != 0) {
+    } else if (is_shared) {
       staging.mover = Mover::strided;
-      bytes += plan.row_teams * strip_bytes;
     } else {
       staging.mover = Mover::spans;
       staging.aligned_quads =

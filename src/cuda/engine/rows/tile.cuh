@@ -26,6 +26,8 @@ struct RowLaunch : RowPlan {
   int quad_step_log2;
   /// The tree's segments, as many as can be joined on the chip.
   int segments;
+  /// The fewest lanes that have one each, where a warp has enough.
+  int joining_lanes;
   /// A bit for the DType that every float operand has, if there is one; and whether all quads are aligned.
   unsigned common_type;
   int all_aligned = 1;
@@ -48,6 +50,7 @@ struct RowLaunch : RowPlan {
         quad_step(tree.quad_step()),
         quad_step_log2(log2_of(quad_step)),
         segments(static_cast<int>(std::min<int64_t>(tree.segments, std::numeric_limits<int>::max()))),
+        joining_lanes(power_of_two(segments, 1, kWarp)),
         common_type(1U << static_cast<int>(operands[0].type)),
         slice_count(slices),
         adjacent_count(bands_adjacent ? job.rows.count() / band_rows : ceil_div<int64_t>(band_rows, tile_rows)),
@@ -74,6 +77,12 @@ struct RowLaunch : RowPlan {
     const int reach = std::max(0, limit);
     return std::min(tree.run,
                     (reach >> step_log2) * kQuad + std::min(int{kQuad}, reach & ((1 << step_log2) - 1)));
+  }
+
+  /// Whether a lane's run has the column so many after its first.
+  [[nodiscard]] EAVES_DEVICE bool run_has(int offset) const {
+    const int in_quad = offset & (quad_step - 1);
+    return offset >= 0 && in_quad < kQuad && (offset >> quad_step_log2) * kQuad + in_quad < tree.run;
   }
 
   /// Leaves one block for each tile of rows, which has no columns to move.

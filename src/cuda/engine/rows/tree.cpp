@@ -13,13 +13,11 @@ constexpr int kLongestRunBytes = 256;
 /// fell from 63% of a copy to 46%; with 32, rms_norm in f32 from 81% to 70% (H100).
 constexpr int kOuterRun = 64;
 constexpr int kShortOuterRow = 1024;
-/// Up to this length, a row that fills its warps is held in registers whatever its type.
-constexpr int kLongestShortRow = 8192;
 constexpr int kHeldSegment = kWarp * kHeldColumns;
 
 /// Whether a row of whole quads keeps to runs that any operation can hold.
 bool takes_held_runs(int64_t columns, const RowTraits& traits) {
-  if (columns > kLongestShortRow) return traits.holds_long_rows;
+  if (columns > kLongestShortRow) return columns <= traits.short_run_columns;
   return 100 * columns >= traits.least_fill * round_up<int64_t>(columns, kHeldSegment);
 }
 

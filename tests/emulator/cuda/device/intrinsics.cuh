@@ -34,6 +34,11 @@ T opaque(T value) {
   return value;
 }
 
+template <class T>
+T* stepped(T* global, int steps, int bytes) {
+  return global + std::int64_t{steps} * bytes / static_cast<int>(sizeof(T));
+}
+
 inline void keep_loads(std::uint32_t value) { asm volatile("" ::"r"(value)); }
 
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
@@ -55,6 +60,10 @@ inline void store_global(void* address, const std::uint32_t (&words)[4]) {
 template <std::size_t Words>
 void store_global_if(bool wanted, void* address, const std::uint32_t (&words)[Words]) {
   if (wanted) *static_cast<AlignedWords<Words>*>(address) = {std::to_array(words)};
+}
+
+inline void store_shared_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
+  store_global_if(wanted, address, words);
 }
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
