@@ -187,7 +187,7 @@ TEST(RowPlan, RowsThatWouldLeaveTheirWarpsHalfEmptyTakeLongerRuns) {
 TEST(RowPlan, AWeightIsLoadedEarlyOnlyWhereBlocksAreFew) {
   RowTraits traits = kTraits;
   traits.read = 0b101;
-  traits.short_run_columns = 1 << 20;
+  traits.shared = 0b100;
   const auto warms = [&](const Matrix& x) {
     RowJob job = job_of(x);
     job.operands[2] = job.operands[0];
@@ -206,7 +206,7 @@ TEST(RowPlan, LongRunsAreHeldOnlyWhereTheReadsAreLight) {
   EXPECT_TRUE(plan_rows(job, traits, kH100).held);
   job.operands[2] = job.operands[0];
   EXPECT_FALSE(plan_rows(job, traits, kH100).held);
-  traits.light_reads = traits.read;
+  traits.shared = 0b100;
   EXPECT_TRUE(plan_rows(job, traits, kH100).held);
 }
 
@@ -256,7 +256,8 @@ RowPlan summing_plan_of(const Matrix& x, const DeviceInfo& device = kH100) {
   traits.summed = 0b11000;
   RowJob job = job_of(x);
   job.operands[2] = job.operands[3] = job.operands[4] = job.operands[1];
-  return plan_summing(job, traits, 0b100, device).value_or(plan_rows(job, traits, device));
+  traits.shared = 0b100;
+  return plan_summing(job, traits, device).value_or(plan_rows(job, traits, device));
 }
 
 TEST_F(RandomRowPlans, WithSumsFitTheDeviceInOneOrderForAnyBatch) {

@@ -4,6 +4,8 @@
 #include <limits>
 #include <ostream>
 
+#include "cuda/plan/device_limits.h"
+
 namespace eaves::cuda {
 namespace {
 
@@ -170,6 +172,15 @@ Choice choose(const LinearShape& shape, const DeviceInfo& device) {
   return best;
 }
 
+/// Blocks that start early take whatever room the kernel before leaves, and pile up there. With so much shared
+/// memory, none gets more than its share: one row by 4096 x 4096 took 11.9 us instead of 14.3.
+int evening_bytes(int64_t blocks, const Choice& choice, const DeviceInfo& device) {
+  constexpr int64_t kMostShare = 12;
+  const auto share = ceil_div<int64_t>(blocks, usable_multiprocessors(choice, device));
+  if (!device.has_hopper_features() || share > kMostShare) return 0;
+  return static_cast<int>((device.max_shared_bytes + kStaticSharedBytes) / (share + 1));
+}
+
 LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const DeviceInfo& device) {
   const ChunkFormat& chunk = shape.chunk;
   const int warps = choice.weight_warps * choice.slice_warps;
@@ -199,8 +210,10 @@ LinearPlan laid_out(const LinearShape& shape, const Choice& choice, const Device
   plan.sums_pitch = tile_rows + 4;
   const int pipeline = std::min(plan.steps, choice.stages) * plan.stage_bytes;
   const int sums = choice.slice_warps * plan.batch_rows * plan.sums_pitch * chunk.sum_bytes;
-  plan.grid = {ceil_div<int64_t>(shape.outputs, tile_rows) * slots * choice.cluster(), warps * kWarp,
-               plan.stages_offset + std::max(pipeline, sums), choice.cluster()};
+  const int64_t blocks = ceil_div<int64_t>(shape.outputs, tile_rows) * slots * choice.cluster();
+  const int bytes =
+      std::max(plan.stages_offset + std::max(pipeline, sums), evening_bytes(blocks, choice, device));
+  plan.grid = {blocks, warps * kWarp, bytes, choice.cluster()};
 
   if (device.has_hopper_features() && (!shape.routed || plan.slot_is_row) && shape.row_bytes >= kPackBytes) {
     const int resident = std::clamp(device.pooled_shared_bytes() / plan.grid.shared_bytes, 1,

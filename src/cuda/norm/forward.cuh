@@ -13,10 +13,8 @@ template <class C>
 struct NormOp : RowOp<C> {
   static constexpr unsigned kRead = 1 << kInput | 1 << kResidual | 1 << kWeight;
   static constexpr unsigned kWritten = 1 << kResidual | 1 << kResult;
+  static constexpr unsigned kShared = 1 << kWeight;
   static constexpr int kHeldBytes = 128;
-  static constexpr unsigned kLightReads = 1 << kInput | 1 << kWeight | 1 << kBias;
-  /// Staging a long row with its residual is slow, since the weight takes a third of each tile.
-  static constexpr int kShortRunColumns = 1 << 15;
 
   template <class Chunk>
   static EAVES_DEVICE Chunk::Values read(const Chunk& chunk) {

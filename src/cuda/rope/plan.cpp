@@ -13,8 +13,8 @@ constexpr int kFastMemory = 30;
 /// Rows that are not whole aligned lines take longer tiles. In bf16 on an H100, heads of 4099 reach 87% of the
 /// copy with these and 75% with kTileBytes, and heads shifted off 16 bytes 94% and 81%.
 constexpr int64_t kRaggedTileBytes = 3 * kTileBytes;
-/// A tile's tokens make runs of this length, in case the output has its heads outermost. Twice if the input
-/// has.
+/// A tile's tokens make runs of this length, in case an array has its heads outermost. With twice that, such an
+/// input took 239 us instead of 229 (H100).
 constexpr int64_t kRunBytes = 1024;
 /// Beside its packs, a row takes an entry in two tables of addresses, and a token up to three positions.
 constexpr int kRowTableBytes = 32;
@@ -54,10 +54,9 @@ std::optional<RopeTile> plan_rope_tile(const RopeShape& shape, const DeviceInfo&
   const int64_t rows = std::clamp<int64_t>(tile_bytes / row_bytes, 1, kMostRows);
   // So many rows make whole lines.
   const int64_t grain = kLineBytes / std::gcd<int64_t>(kLineBytes, transposed ? shape.width : row_bytes);
-  const int64_t run_bytes = shape.in == HeadOrder::feature_head_token ? kRunBytes : 2 * kRunBytes;
   const int64_t run = std::min(
       {shape.tokens, rows,
-       transposed ? kLineBytes / shape.width : grain * std::max<int64_t>(1, run_bytes / row_bytes / grain)});
+       transposed ? kLineBytes / shape.width : grain * std::max<int64_t>(1, kRunBytes / row_bytes / grain)});
   const int64_t heads = even_step(shape.heads, rows / run, transposed ? 1 : grain);
   const int64_t batches = shape.shared_angles ? even_step(shape.batches, rows / run / heads) : 1;
   const int64_t tokens = even_step(shape.tokens, rows / heads / batches, grain);

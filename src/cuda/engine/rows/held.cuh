@@ -8,13 +8,15 @@
 namespace eaves::cuda {
 
 /// One lane's run of one row. Its team is a whole warp, so all its addresses differ by constants.
-/// If it is `Light`, only the operation's kLightReads are read.
+/// If it is `Light`, only the first operand and kShared are read.
 template <class Op, class T, bool Light>
 class HeldRun {
   static constexpr int kChunk = Op::kChunk;
   static constexpr int kChunks = held_columns(Light ? Op::kHeldBytes : 0, kWidth<T>) / kChunk;
-  static constexpr unsigned kRead = Light ? Op::kLightReads & Op::kRead : Op::kRead;
+  static constexpr unsigned kRead = Light ? 1 | Op::kShared : Op::kRead;
   static constexpr int kQuads = kChunk / kQuad;
+  /// What read() makes of f32 fits the same registers, so that its other operands are read only once.
+  static constexpr bool kKeepsValues = std::is_same_v<T, float> && kRead != 1 && Op::kReductions > 0;
 
  public:
   /// The place's tile starts at this lane's first column.
@@ -90,19 +92,42 @@ class HeldRun {
     }
   }
 
+  EAVES_DEVICE void keep_values(const Op& op) {
+    if constexpr (kKeepsValues) {
+      walk<Op::kWritten == 0>([&](int c, const auto& chunk) {
+        const auto values = op.read(chunk);
+#pragma unroll
+        for (int q = 0; q < kQuads; ++q) quads_[c * kQuads + q] = narrow_quad<T>(values, q * kQuad);
+      });
+    }
+  }
+
+  /// Calls body(chunk, values), with what the operation reads of each.
   template <bool SkipsHidden, class Body>
-  EAVES_DEVICE void each_chunk(Body body) {
+  EAVES_DEVICE void each_chunk(const Op& op, Body body) {
+    walk<SkipsHidden>([&](int /*c*/, const auto& chunk) {
+      if constexpr (kKeepsValues) {
+        body(chunk, chunk.read(0));
+      } else {
+        body(chunk, op.read(chunk));
+      }
+    });
+  }
+
+ private:
+  template <bool SkipsHidden, class Body>
+  EAVES_DEVICE void walk(Body body) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       if (c * kChunk >= (SkipsHidden ? visible_ : count_)) break;
 #pragma unroll
       for (int q = c * kQuads; q < (c + 1) * kQuads; ++q) forget_widened(quads_[q]);
-      body(Chunk<float, kChunk, HeldForm<T, Op::kRead & ~kRead>, false>(
-          launch_, rows_, c * kChunk * kWarp, count_ - c * kChunk, visible_ - c * kChunk, quads_ + c * kQuads));
+      body(c, Chunk<float, kChunk, HeldForm<T, Op::kRead & ~kRead>, false>(
+                  launch_, rows_, c * kChunk * kWarp, count_ - c * kChunk, visible_ - c * kChunk,
+                  quads_ + c * kQuads));
     }
   }
 
- private:
   [[nodiscard]] EAVES_DEVICE int run_below(int limit) const {
     return launch_.run_below(limit, log2_of(kQuad * kWarp));
   }
@@ -172,13 +197,14 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   if (lane_index() == 0 && number + launch.rows_ahead < launch.band_rows)
     run.prefetch_later(std::min(tile.columns, launch.segment_columns));
   if (launch.warms) run.warm();
+  run.keep_values(args.op);
 
   if constexpr (Op::kReductions > 0) {
 #pragma unroll
     for (int round = 0; round < Op::kReductions; ++round) {
       State state;
       run.template each_chunk<true>(
-          [&](const auto& chunk) { args.op.measure(chunk, args.op.read(chunk), row, round, state); });
+          args.op, [&](const auto& chunk, auto values) { args.op.measure(chunk, values, row, round, state); });
       state = state.across(kWarp);
       if (is_cooperative(args)) {
         State* states = exchanged_states(args, place, round);
@@ -194,10 +220,8 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   }
   if constexpr (Op::kWritten != 0) {
     write_and_amend(args.op, row, launch, run.starts(), 0, tile.columns, [&] {
-      run.template each_chunk<false>([&](const auto& chunk) {
-        auto values = args.op.read(chunk);
-        args.op.write(chunk, values, row);
-      });
+      run.template each_chunk<false>(
+          args.op, [&](const auto& chunk, auto values) { args.op.write(chunk, values, row); });
     });
   }
 }

@@ -10,9 +10,6 @@ namespace eaves::cuda {
 inline constexpr int kMaxRowOperands = 6;
 inline constexpr int kRowArrays = 6;
 
-/// Up to this length, a row that fills its warps is held in registers whatever its type.
-inline constexpr int kLongestShortRow = 8192;
-
 struct RowJob {
   struct Operand {
     /// Null where absent.
@@ -50,10 +47,9 @@ struct RowTraits {
   unsigned read;
   unsigned written;
   unsigned summed = 0;
+  unsigned shared = 0;
   bool short_rows = true;
   int held_bytes = 0;
-  unsigned light_reads = 1;
-  int short_run_columns = kLongestShortRow;
   bool holds_f32 = true;
   int least_fill = 0;
 };

@@ -4,8 +4,8 @@
 //
 //   kRead, kWritten                   a bit for each operand that it reads, and that it writes
 //   kSummed                           and for each that is one row, the sum of what write() accumulates in it
-//   kShared                           with kSummed, for each that it reads and that is one row, as a weight is
-//   prepare(present, element)         what it wants of such an operand, which may be worked out once for all
+//   kShared                           for each that it reads and that is one row, as a weight is
+//   prepare(present, element)         with kSummed, what it wants of those, which may be worked out just once
 //   rows State                             what is reduced: see engine/reduce/states.cuh Row what is known of a
 //   row: begin() starts it, and conclude() adds to it read(chunk)                       a few columns, in
 //   whatever form the next two steps want them measure(chunk, values, row, round, state)    adds them to a
@@ -14,7 +14,8 @@
 //   with kMarks, one of the tile's columns that write() gets wrong, or -1 amend(element, row)               its
 //   result, from the first operand's element
 //
-// read() is called again for each step, so it must have no effects. Hidden columns must add nothing to a State,
+// read() may be called again for each step, so it must have no effects. With kHoldsF32, only it may look at the
+// first operand. Hidden columns must add nothing to a State,
 // since they may be skipped.
 
 #include <limits>
@@ -49,16 +50,13 @@ struct RowOp {
   /// threads.
   static constexpr int kRunBytes = 128;
   /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns, in a
-  /// job that reads only the operands of kLightReads. Such jobs then get kernels of their own.
+  /// job that reads nothing but its first operand and kShared. Such light jobs get kernels of their own.
   static constexpr int kHeldBytes = 0;
-  static constexpr unsigned kLightReads = 1;
   /// A row that fills under so many percent of its warps' held columns takes runs of kRunBytes instead. On an
   /// H100 that took bf16 layer_norm of 1152 columns from 70% of a copy to 96%.
   static constexpr int kLeastFill = 75;
   /// Heavy arithmetic has no registers for a run of f32, which is then staged.
   static constexpr bool kHoldsF32 = true;
-  /// Rows of up to so many columns keep to runs that any job can hold.
-  static constexpr int kShortRunColumns = kLongestShortRow;
   /// Arithmetic that holds several arrays at once takes smaller chunks, so as not to spill registers.
   static constexpr int kChunk = kChunkBytes / kWidth<C>;
   /// Whether rows of one chunk are common enough to get the thread driver, which is a third of a kernel's code.

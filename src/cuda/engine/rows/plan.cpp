@@ -17,6 +17,8 @@ constexpr int kResidentSlices = 3;
 /// The staged bytes for each warp, where a block has whole rows and where it has a slice.
 constexpr int kBytesPerWarp = 4300;
 constexpr int kBytesPerSliceWarp = 8500;
+/// With nothing to write, a warp's start weighs more: logsumexp of 24 columns went from 74% of a copy to 80%.
+constexpr int kBytesPerReadingWarp = 6500;
 /// A transposed operand is moved in runs of up to a cache line.
 constexpr int kWidestRun = 128;
 /// With fewer warps for each multiprocessor, a thread takes only one run.
@@ -80,7 +82,7 @@ class Planner {
     for (int array = 0; array < kMaxRowOperands; ++array) {
       if (job.operands[array].data != nullptr) read_ |= traits.read & 1U << array;
     }
-    plan_.light = (read_ & ~traits.light_reads) == 0;
+    plan_.light = (read_ & ~traits.shared) == 1;
     const bool outer = runs_along_rows(job, 0) && job.rows.inner_size() >= kWarp / kOuterLanes;
     plan_.tree = plan_tree(job.columns, size_of(job.operands[0].type), traits, outer);
   }
@@ -112,7 +114,10 @@ class Planner {
 
   [[nodiscard]] int slice_bytes() const { return device_.pooled_shared_bytes() / kResidentSlices; }
 
-  [[nodiscard]] int bytes_per_warp() const { return plan_.slices > 1 ? kBytesPerSliceWarp : kBytesPerWarp; }
+  [[nodiscard]] int bytes_per_warp() const {
+    if (plan_.slices > 1) return kBytesPerSliceWarp;
+    return traits_.written == 0 ? kBytesPerReadingWarp : kBytesPerWarp;
+  }
 
   [[nodiscard]] bool keeps_sums() const {
     return std::ranges::any_of(plan_.operands,
@@ -212,7 +217,8 @@ class Planner {
       const int64_t threads = ceil_div(segments, slices) * kWarp;
       if (threads > most_threads()) return true;
       if (cooperates_ || rows_ * slices < device_.multiprocessors) return threads > scaled(kSparseHeldThreads);
-      return threads > scaled(kHeldThreads);
+      // A norm of 32768 columns reached 99% of a copy in one block, and 95% in two.
+      return threads > scaled(kHeldThreads) && (slices > 1 || read_ == 1);
     };
     while (traits_.reductions > 0 && slices < most_sharing_ && wants_more_blocks()) slices *= 2;
     // A full device is best served by blocks that fill a multiprocessor between them.

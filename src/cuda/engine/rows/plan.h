@@ -71,7 +71,7 @@ struct RowPlan {
   RowDriver driver;
   /// Each thread holds one run in registers. Otherwise the tile is staged in shared memory.
   bool held;
-  /// Nothing is read but the operation's kLightReads.
+  /// Nothing is read but the first operand, and those that all rows share.
   bool light;
   /// A held run's other operands are loaded to L1 along with the first.
   bool warms;

@@ -87,9 +87,11 @@ class QuadLoader {
   }
 
   /// The columns that the lane lacks are zero if `Aligned`. Otherwise they are left to clear_from().
-  EAVES_DEVICE void finish(Quad (&quads)[Quads], QuadWalk walk) const {
+  EAVES_DEVICE void finish(Quad (&quads)[Quads], QuadWalk walk, int run) const {
 #pragma unroll
     for (int q = 0; q < Quads; ++q) {
+      // Most runs that are not the longest lack just the last quarter.
+      if (!Aligned && q == Quads * 3 / 4 && run <= q * kQuad) break;
       quads[q] = loaded_[q];
       if constexpr (!Aligned) {
         const Quad offered = either(walk.member == 0, loaded_[q + 1], loaded_[q]);

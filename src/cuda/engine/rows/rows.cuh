@@ -107,21 +107,14 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
 template <class Op>
 void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   using C = Op::C;
-  const RowTraits traits{kWidth<C>,
-                         Op::kReductions,
-                         kWidth<typename Op::State>,
-                         Op::kRunBytes,
-                         Op::kRead,
-                         Op::kWritten,
-                         Op::kSummed,
-                         Op::kShortRows,
+  const RowTraits traits{kWidth<C>,      Op::kReductions, kWidth<typename Op::State>,
+                         Op::kRunBytes,  Op::kRead,       Op::kWritten,
+                         Op::kSummed,    Op::kShared,     Op::kShortRows,
                          Op::kHeldBytes,
-                         Op::kLightReads,
-                         Op::kShortRunColumns,
-                         Op::kHoldsF32,
-                         Op::kLeastFill};
+
+                         Op::kHoldsF32,  Op::kLeastFill};
   if constexpr (Op::kSummed != 0 && std::is_same_v<C, float>) {
-    if (const auto summing = plan_summing(job, traits, Op::kShared, queue.info()))
+    if (const auto summing = plan_summing(job, traits, queue.info()))
       return run_summing(op, job, *summing, queue);
   }
   const RowPlan plan = plan_rows(job, traits, queue.info());

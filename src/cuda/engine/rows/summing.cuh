@@ -118,7 +118,7 @@ class SummingRun {
   /// Takes over the row that was on its way, and asks for that of this task.
   EAVES_DEVICE void advance(int task) {
 #pragma unroll
-    for (int array = 0; array < kHeld; ++array) loaders_[array].finish(quads_[array], walk_);
+    for (int array = 0; array < kHeld; ++array) loaders_[array].finish(quads_[array], walk_, launch_.tree.run);
     // Without opaque(), a mask for each word would be kept from row to row, and spill.
     if (!Aligned && walk_.count < launch_.tree.run) clear_from(opaque(walk_.count), quads_);
     const int64_t number = row_of(task);

@@ -13,9 +13,8 @@ constexpr int kMostWaves = 3;
 constexpr int kLeastTurns = 15;
 
 /// The warps of a block whose strips fit in shared memory, if each had the longest run.
-int most_warps(int64_t columns, int longest, const RowTraits& traits, unsigned shared,
-               const DeviceInfo& device) {
-  const int64_t column_bytes = std::popcount(shared) * kFloatBytes;
+int most_warps(int64_t columns, int longest, const RowTraits& traits, const DeviceInfo& device) {
+  const int64_t column_bytes = std::popcount(traits.shared) * kFloatBytes;
   const int64_t warp_bytes =
       kWarp * (std::popcount(traits.summed) * longest * kFloatBytes + column_bytes * kSummingChunk) +
       2 * int64_t{traits.state_bytes};
@@ -34,13 +33,13 @@ std::optional<RowTree> plan_summing_tree(int64_t columns, int longest, int warps
 }
 
 /// Returns the bytes of shared memory.
-int lay_out_strips(const RowJob& job, const RowTraits& traits, unsigned shared, RowPlan& plan) {
+int lay_out_strips(const RowJob& job, const RowTraits& traits, RowPlan& plan) {
   const int strip_bytes = plan.tree.run * kWarp * kFloatBytes;
   int bytes = 0;
   for (int array = 0; array < kMaxRowOperands; ++array) {
     const RowJob::Operand& operand = job.operands[array];
     const bool is_summed = (traits.summed >> array & 1) != 0;
-    const bool is_shared = (shared >> array & 1) != 0;
+    const bool is_shared = (traits.shared >> array & 1) != 0;
     Staging& staging = plan.operands[array];
     staging.offset = bytes;
     bytes += strip_bytes * (is_summed ? plan.grid.threads / kWarp : is_shared ? plan.row_teams : 0);
@@ -63,19 +62,27 @@ int lay_out_strips(const RowJob& job, const RowTraits& traits, unsigned shared, 
   return bytes + 2 * plan.grid.threads / kWarp * traits.state_bytes;
 }
 
+/// Starting a block costs instructions, and more of them the wider its rows. Where those are already the bound,
+/// three waves lost up to 11 points of a copy against one.
+bool repays_waves(const RowPlan& plan, const RowTraits& traits, int longest) {
+  const bool aligned = std::ranges::none_of(
+      plan.operands, [](const Staging& of) { return of.mover == Mover::spans && !of.aligned_quads; });
+  const bool meets_often = traits.reductions > 1 && plan.tree.segments > 1 && plan.tree.run < longest;
+  return aligned && !meets_often && plan.tile_rows >= 2 * traits.reductions;
+}
+
 }  // namespace
 
-std::optional<RowPlan> plan_summing(const RowJob& job, const RowTraits& traits, unsigned shared,
-                                    const DeviceInfo& device) {
+std::optional<RowPlan> plan_summing(const RowJob& job, const RowTraits& traits, const DeviceInfo& device) {
   if (traits.summed == 0 || traits.compute_width != kFloatBytes) return std::nullopt;
   const DType type = job.operands[0].type;
   for (int array = 0; array < kMaxRowOperands; ++array) {
     const RowJob::Operand& operand = job.operands[array];
-    if ((((traits.read | traits.written) & ~shared) >> array & 1) == 0) continue;
+    if ((((traits.read | traits.written) & ~traits.shared) >> array & 1) == 0) continue;
     if (operand.type != type || (operand.column_stride != 1 && job.columns > 1)) return std::nullopt;
   }
   const int longest = kSummingRunBytes / size_of(type);
-  const int warps = most_warps(job.columns, longest, traits, shared, device);
+  const int warps = most_warps(job.columns, longest, traits, device);
   const std::optional<RowTree> tree = plan_summing_tree(job.columns, longest, warps);
   if (!tree) return std::nullopt;
 
@@ -91,12 +98,11 @@ std::optional<RowPlan> plan_summing(const RowJob& job, const RowTraits& traits, 
   const int rows = static_cast<int>(std::min<int64_t>(warps * kWarp / row_threads, share));
   plan.grid.threads = round_up(rows * row_threads, kWarp);
   plan.tile_rows = plan.rows_at_once = plan.sum_rows = plan.grid.threads / row_threads;
-  plan.grid.shared_bytes = lay_out_strips(job, traits, shared, plan);
+  plan.grid.shared_bytes = lay_out_strips(job, traits, plan);
   plan.tasks = ceil_div<int64_t>(plan.band_rows, plan.tile_rows);
   const int64_t all_turns = ceil_div<int64_t>(plan.tasks, device.multiprocessors);
-  // A block that meets twice a row is slow to start: layer_norm_backward took 338 us instead of 308.
-  const bool starts_slowly = traits.reductions > 1 && tree->segments > 1;
-  const int64_t waves = starts_slowly ? 1 : std::clamp<int64_t>(all_turns / kLeastTurns, 1, kMostWaves);
+  const int64_t waves =
+      !repays_waves(plan, traits, longest) ? 1 : std::clamp<int64_t>(all_turns / kLeastTurns, 1, kMostWaves);
   const int64_t turns = std::min<int64_t>(ceil_div(all_turns, waves), kMostSummingTurns);
   plan.grid.blocks = ceil_div(plan.tasks, turns);
   return plan;

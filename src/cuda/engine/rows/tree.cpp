@@ -13,20 +13,28 @@ constexpr int kLongestRunBytes = 256;
 /// fell from 63% of a copy to 46%; with 32, rms_norm in f32 from 81% to 70% (H100).
 constexpr int kOuterRun = 64;
 constexpr int kShortOuterRow = 1024;
+/// Up to this length, a row that fills its warps is held in registers whatever its type. A weight would take
+/// much of a staged tile, so rows that have one are held until their cluster is better served by longer runs:
+/// bf16 rms_norm of 200704 columns reached 94% of a copy with those, and 66% without (H100).
+constexpr int kLongestShortRow = 8192;
+constexpr int kLongestShortWeighedRow = 32768;
+/// Past this, a staged weight leaves room for few rows, which need more threads each.
+constexpr int kLongestWeighedRowBytes = 16384;
 constexpr int kHeldSegment = kWarp * kHeldColumns;
 
 /// Whether a row of whole quads keeps to runs that any operation can hold.
 bool takes_held_runs(int64_t columns, const RowTraits& traits) {
-  if (columns > kLongestShortRow) return columns <= traits.short_run_columns;
+  if (columns > kLongestShortRow) return traits.shared != 0 && columns <= kLongestShortWeighedRow;
   return 100 * columns >= traits.least_fill * round_up<int64_t>(columns, kHeldSegment);
 }
 
 /// Of a few runs from the shortest up, the first with the fewest bank conflicts where rows lie end to end.
+/// Lengths beside a power of two, such as 513, need a longer search.
 int conflict_free_run(int64_t columns, int width, int lanes, int shortest) {
   const int pitch = lanes < kWarp ? static_cast<int>(columns) : 0;
   int best = shortest;
   int fewest = kWarp + 1;
-  for (int run = shortest; run <= shortest + 3 && fewest > 1; ++run) {
+  for (int run = shortest; run <= shortest + (fewest > 2 ? 16 : 3) && fewest > 1; ++run) {
     const int conflicts = bank_conflicts([&](int lane) {
       return ((lane >> log2_of(lanes)) * pitch + (lane & (lanes - 1)) * run) * std::min(width, 4);
     });
@@ -44,10 +52,12 @@ RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool oute
   int longest = traits.run_bytes / width;
   if (outer) {
     longest = columns > kShortOuterRow ? kOuterRun : std::min(longest, kOuterRun);
+  } else if (interleaved && takes_held_runs(columns, traits)) {
+    longest = std::min(longest, kHeldColumns);
+  } else if (traits.shared != 0 && columns * width > kLongestWeighedRowBytes) {
+    longest = std::min(longest, held_columns(traits.held_bytes, width));
   } else if (!interleaved) {
     longest *= kOddRuns;
-  } else if (takes_held_runs(columns, traits)) {
-    longest = std::min(longest, kHeldColumns);
   }
   longest = std::clamp(longest, chunk, kLongestRunBytes / width);
   // A few columns more than a power of two should not halve every run, unless it could then not be held, or
