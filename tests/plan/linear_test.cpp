@@ -58,5 +58,16 @@ TEST(LinearPlan, ReadsTheWeightOnceAndFillsTheDeviceUpTo64Rows) {
   }
 }
 
+TEST(LinearPlan, AMultiprocessorHasRoomForItsShareOfOneWaveAndNoMore) {
+  constexpr int kMultiprocessorBytes = 228 << 10;
+  constexpr int kReservedBytes = 1024;
+  for (const int64_t outputs : {2048, 4096, 6144, 16384, 28672}) {
+    const LinearPlan plan = plan_linear({kHalves, outputs, 8192, 1}, kH100);
+    EXPECT_EQ(kMultiprocessorBytes / (plan.grid.shared_bytes + kReservedBytes),
+              ceil_div<int64_t>(plan.grid.blocks, kH100.multiprocessors))
+        << plan;
+  }
+}
+
 }  // namespace
 }  // namespace eaves::cuda

@@ -210,6 +210,19 @@ TEST(RowPlan, LongRunsAreHeldOnlyWhereTheReadsAreLight) {
   EXPECT_TRUE(plan_rows(job, traits, kH100).held);
 }
 
+TEST(RowPlan, AVeryLongRowWithAWeightIsHeldByAClusterOfAtMostEight) {
+  RowTraits traits = kTraits;
+  traits.read = 0b101;
+  traits.shared = 0b100;
+  traits.held_bytes = 128;
+  for (const int64_t columns : {16388, 32768, 65536, 200704, 262144}) {
+    RowJob job = job_of({1024, columns});
+    job.operands[2] = job.operands[0];
+    const RowPlan plan = plan_rows(job, traits, kH100);
+    EXPECT_TRUE(plan.held && plan.grid.cluster <= (columns > 32768 ? 8 : 1)) << plan;
+  }
+}
+
 TEST(RowPlan, OnlyBlocksThatHaveSuccessorsPrefetch) {
   EXPECT_EQ(plan_of({8192, 4096}).prefetched, 1U);
   EXPECT_EQ(plan_of({8, 4096}).prefetched, 0U);
@@ -274,10 +287,10 @@ TEST_F(RandomRowPlans, WithSumsFitTheDeviceInOneOrderForAnyBatch) {
   }
 }
 
-TEST(RowPlan, RowsWithSumsAreHeldAtAnyAlignmentByAFewBlocksOnEachMultiprocessor) {
+TEST(RowPlan, RowsWithSumsAreHeldAtAnyAlignmentByOneBlockOnEachMultiprocessor) {
   for (const int64_t columns : {64, 333, 2880, 4095, 9000, 16384}) {
     const RowPlan plan = summing_plan_of({.rows = 65536, .columns = columns, .shift = 1});
-    EXPECT_TRUE(plan.held && plan.grid.blocks <= 3 * kH100.multiprocessors && plan.grid.threads >= 384) << plan;
+    EXPECT_TRUE(plan.held && plan.grid.blocks <= kH100.multiprocessors && plan.grid.threads >= 384) << plan;
   }
   EXPECT_FALSE(summing_plan_of({.rows = 65536, .columns = 4096, .transposed = true}).held);
 }

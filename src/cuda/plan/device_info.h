@@ -28,6 +28,9 @@ struct DeviceInfo {
   /// Without these, kernels also have no dependent launch, and cooperative grids stand in for clusters.
   [[nodiscard]] constexpr bool has_hopper_features() const { return architecture >= kHopper; }
 
+  /// Each multiprocessor has over 30 GB/s to keep up with, as on an H200, so instructions bound more kernels.
+  [[nodiscard]] constexpr bool has_fast_memory() const { return bandwidth > 30 * multiprocessors; }
+
   /// Several blocks together get more of a multiprocessor's shared memory than one may ask for, if they have no
   /// static part.
   [[nodiscard]] constexpr int pooled_shared_bytes() const { return max_shared_bytes + 12 * 1024; }

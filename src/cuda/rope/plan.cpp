@@ -7,9 +7,8 @@
 namespace eaves::cuda {
 namespace {
 
+/// Twice that with fast memory.
 constexpr int64_t kTileBytes = 8192;
-/// Tiles are twice that where each multiprocessor has more GB/s than this to keep up with, as on an H200.
-constexpr int kFastMemory = 30;
 /// Rows that are not whole aligned lines take longer tiles. In bf16 on an H100, heads of 4099 reach 87% of the
 /// copy with these and 75% with kTileBytes, and heads shifted off 16 bytes 94% and 81%.
 constexpr int64_t kRaggedTileBytes = 3 * kTileBytes;
@@ -47,7 +46,7 @@ std::optional<RopeTile> plan_rope_tile(const RopeShape& shape, const DeviceInfo&
     return std::nullopt;
   const bool transposed =
       shape.in == HeadOrder::token_feature_head || shape.out == HeadOrder::token_feature_head;
-  const bool fast = device.bandwidth > kFastMemory * device.multiprocessors;
+  const bool fast = device.has_fast_memory();
   const int64_t tile_bytes = transposed                                      ? 2 * kTileBytes
                              : row_bytes % kLineBytes != 0 || !shape.aligned ? kRaggedTileBytes
                                                                              : (fast ? 2 : 1) * kTileBytes;

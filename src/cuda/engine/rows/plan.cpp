@@ -218,7 +218,7 @@ class Planner {
       if (threads > most_threads()) return true;
       if (cooperates_ || rows_ * slices < device_.multiprocessors) return threads > scaled(kSparseHeldThreads);
       // A norm of 32768 columns reached 99% of a copy in one block, and 95% in two.
-      return threads > scaled(kHeldThreads) && (slices > 1 || read_ == 1);
+      return threads > scaled(kHeldThreads) && (slices > 1 || !plan_.light);
     };
     while (traits_.reductions > 0 && slices < most_sharing_ && wants_more_blocks()) slices *= 2;
     // A full device is best served by blocks that fill a multiprocessor between them.
@@ -238,7 +238,7 @@ class Planner {
   void stage() {
     const int64_t segments = plan_.tree.segments;
     const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
-                       (try_staging(2 * kSectorBytes, scaled(slice_bytes())) ||
+                       (try_sharing_weights() || try_staging(2 * kSectorBytes, scaled(slice_bytes())) ||
                         try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
     const bool splits_freely =
         traits_.written == 0 && traits_.reductions == 1 && rows_ * job_.columns >= kLeastSplit &&
@@ -275,23 +275,37 @@ class Planner {
     return bytes;
   }
 
-  /// Takes the widest tile, and then the smallest cluster, whose slices fit.
+  /// Takes the smallest cluster whose slices fit.
+  bool try_tile(int rows, int most_bytes) {
+    int blocks = 1;
+    while (shape(rows, blocks, false) > most_bytes) {
+      if ((blocks *= 2) > most_sharing_) return false;
+    }
+    // With few rows, more blocks shorten the wait for each.
+    const auto is_sparse = [&] {
+      const int64_t grid = ceil_div<int64_t>(rows_, rows) * blocks;
+      return grid < 4 * device_.multiprocessors &&
+             plan_.slice_segments > (grid < device_.multiprocessors ? kSpreadSegments / 2 : kSpreadSegments);
+    };
+    while (blocks < most_sharing_ && is_sparse()) shape(rows, blocks *= 2, false);
+    // A cluster, unlike a cooperative group, may have any size, so no block need be empty.
+    if (!cooperates_) shape(rows, ceil_div<int64_t>(plan_.tree.segments, plan_.slice_segments), false);
+    return true;
+  }
+
+  /// Takes the widest tile that fits.
   bool try_staging(int least_run, int most_bytes) {
     for (int rows = rows_for_runs_of(kWidestRun); rows >= rows_for_runs_of(least_run); rows /= 2) {
-      for (int blocks = 1; blocks <= most_sharing_; blocks *= 2) {
-        if (shape(rows, blocks, false) > most_bytes) continue;
-        // With few rows, more blocks shorten the wait for each.
-        const auto is_sparse = [&] {
-          const int64_t grid = ceil_div<int64_t>(rows_, rows) * blocks;
-          return grid < 4 * device_.multiprocessors &&
-                 plan_.slice_segments >
-                     (grid < device_.multiprocessors ? kSpreadSegments / 2 : kSpreadSegments);
-        };
-        while (blocks < most_sharing_ && is_sparse()) shape(rows, blocks *= 2, false);
-        // A cluster, unlike a cooperative group, may have any size, so no block need be empty.
-        if (!cooperates_) shape(rows, ceil_div<int64_t>(plan_.tree.segments, plan_.slice_segments), false);
-        return true;
-      }
+      if (try_tile(rows, most_bytes)) return true;
+    }
+    return false;
+  }
+
+  /// Takes enough rows that the operands which they share fill only a third of the tile.
+  bool try_sharing_weights() {
+    if (across_width_ != 0 || traits_.summed != 0 || rows_ < device_.multiprocessors) return false;
+    for (int rows = 2 * std::popcount(read_ & traits_.shared); rows > 1; rows /= 2) {
+      if (try_tile(rows, scaled(slice_bytes()))) return true;
     }
     return false;
   }

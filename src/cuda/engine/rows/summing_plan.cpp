@@ -101,8 +101,9 @@ std::optional<RowPlan> plan_summing(const RowJob& job, const RowTraits& traits, 
   plan.grid.shared_bytes = lay_out_strips(job, traits, plan);
   plan.tasks = ceil_div<int64_t>(plan.band_rows, plan.tile_rows);
   const int64_t all_turns = ceil_div<int64_t>(plan.tasks, device.multiprocessors);
-  const int64_t waves =
-      !repays_waves(plan, traits, longest) ? 1 : std::clamp<int64_t>(all_turns / kLeastTurns, 1, kMostWaves);
+  const int64_t waves = device.has_fast_memory() || !repays_waves(plan, traits, longest)
+                            ? 1
+                            : std::clamp<int64_t>(all_turns / kLeastTurns, 1, kMostWaves);
   const int64_t turns = std::min<int64_t>(ceil_div(all_turns, waves), kMostSummingTurns);
   plan.grid.blocks = ceil_div(plan.tasks, turns);
   return plan;
