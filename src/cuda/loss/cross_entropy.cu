@@ -32,6 +32,7 @@ struct CrossEntropy : RowOp<C> {
   static constexpr bool kShortRows = false;
   /// With 128, the gradient of 262144 columns took 396 us instead of 383 (H100).
   static constexpr int kRunBytes = 256;
+  /// Staged, the gradient of 1540 columns reached 96% of a copy, and 89% held.
   static constexpr int kLeastFill = 100;
 
   Input logits;

@@ -71,6 +71,7 @@ class HeldRun {
     }
   }
 
+  /// Of the run, in each operand.
   [[nodiscard]] EAVES_DEVICE std::byte* const* starts() const { return rows_; }
 
   EAVES_DEVICE void hide_from(int column) { visible_ = run_below(column); }

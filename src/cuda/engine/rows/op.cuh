@@ -6,17 +6,17 @@
 //   kSummed                           and for each that is one row, the sum of what write() accumulates in it
 //   kShared                           for each that it reads and that is one row, as a weight is
 //   prepare(present, element)         with kSummed, what it wants of those, which may be worked out just once
-//   rows State                             what is reduced: see engine/reduce/states.cuh Row what is known of a
-//   row: begin() starts it, and conclude() adds to it read(chunk)                       a few columns, in
-//   whatever form the next two steps want them measure(chunk, values, row, round, state)    adds them to a
-//   State, in each of kReductions rounds conclude(state, row, place, round)    takes the whole row's State, and
-//   may write a result for the row write(chunk, values, row)         writes the chunk's columns marked(row)
-//   with kMarks, one of the tile's columns that write() gets wrong, or -1 amend(element, row)               its
-//   result, from the first operand's element
+//   State                             what is reduced: see engine/reduce/states.cuh
+//   Row                               what is known of a row: begin() starts it, and conclude() adds to it
+//   read(chunk)                       a few columns, in whatever form the next two steps want them
+//   measure(chunk, values, row, round, state)    adds them to a State, in each of kReductions rounds
+//   conclude(state, row, place, round)    takes the whole row's State, and may write a result for the row
+//   write(chunk, values, row)         writes the chunk's columns
+//   marked(row)                       with kMarks, one of the tile's columns that write() gets wrong, or -1
+//   amend(element, row)               that column's result, from its element of the first operand
 //
-// read() may be called again for each step, so it must have no effects. With kHoldsF32, only it may look at the
-// first operand. Hidden columns must add nothing to a State,
-// since they may be skipped.
+// read() may be called again for each step, so it must have no effects. With kHoldsF32, nothing else may look
+// at the first operand. Hidden columns must add nothing to a State, since they may be skipped.
 
 #include <limits>
 

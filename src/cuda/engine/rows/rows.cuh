@@ -107,12 +107,18 @@ void launch_rows(RowArgs<Op>& args, int64_t rows, const Queue& queue) {
 template <class Op>
 void run_rows(const Op& op, const RowJob& job, const Queue& queue) {
   using C = Op::C;
-  const RowTraits traits{kWidth<C>,      Op::kReductions, kWidth<typename Op::State>,
-                         Op::kRunBytes,  Op::kRead,       Op::kWritten,
-                         Op::kSummed,    Op::kShared,     Op::kShortRows,
-                         Op::kHeldBytes,
-
-                         Op::kHoldsF32,  Op::kLeastFill};
+  const RowTraits traits{.compute_width = kWidth<C>,
+                         .reductions = Op::kReductions,
+                         .state_bytes = kWidth<typename Op::State>,
+                         .run_bytes = Op::kRunBytes,
+                         .read = Op::kRead,
+                         .written = Op::kWritten,
+                         .summed = Op::kSummed,
+                         .shared = Op::kShared,
+                         .short_rows = Op::kShortRows,
+                         .held_bytes = Op::kHeldBytes,
+                         .holds_f32 = Op::kHoldsF32,
+                         .least_fill = Op::kLeastFill};
   if constexpr (Op::kSummed != 0 && std::is_same_v<C, float>) {
     if (const auto summing = plan_summing(job, traits, queue.info()))
       return run_summing(op, job, *summing, queue);

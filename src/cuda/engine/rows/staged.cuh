@@ -95,13 +95,13 @@ class TileWork {
     }
     if constexpr (Op::kWritten != 0) {
       each_segment([&](int earlier) {
-        write_and_amend(op_, row, launch_, rows_, first_column_ + earlier * launch_.segment_columns, columns_,
-                        [&] {
-                          each_chunk(earlier, [&](const auto& chunk) {
-                            auto values = op_.read(chunk);
-                            op_.write(chunk, values, row);
-                          });
-                        });
+        const int first = first_column_ + earlier * launch_.segment_columns;
+        write_and_amend(op_, row, launch_, rows_, first, columns_, [&] {
+          each_chunk(earlier, [&](const auto& chunk) {
+            auto values = op_.read(chunk);
+            op_.write(chunk, values, row);
+          });
+        });
       });
     }
   }

@@ -5,8 +5,7 @@
 // this one.
 //
 // Shared memory holds the sums, and the operands that all rows share, in f32. They lie in strips, where a
-// warp's q-th quads are side by side. Absent operands have strips too, which spares the arithmetic its
-// branches.
+// warp's q-th quads are side by side. Absent operands have strips too, which saves branches.
 
 #include "cuda/engine/rows/op.cuh"
 #include "cuda/engine/rows/partial_sums.h"
@@ -191,7 +190,7 @@ class SummingRun {
   int own_slot_;
   bool exists_ = false;
   QuadLoader<T, kQuads, Aligned> loaders_[kHeld];
-  Quad quads_[kHeld][kQuads];
+  Quad quads_[kHeld][kQuads] = {};
 };
 
 template <unsigned Operands>
