@@ -278,9 +278,8 @@ class Planner {
   /// Takes the smallest cluster whose slices fit.
   bool try_tile(int rows, int most_bytes) {
     int blocks = 1;
-    while (shape(rows, blocks, false) > most_bytes) {
-      if ((blocks *= 2) > most_sharing_) return false;
-    }
+    while (blocks <= most_sharing_ && shape(rows, blocks, false) > most_bytes) blocks *= 2;
+    if (blocks > most_sharing_) return false;
     // With few rows, more blocks shorten the wait for each.
     const auto is_sparse = [&] {
       const int64_t grid = ceil_div<int64_t>(rows_, rows) * blocks;
