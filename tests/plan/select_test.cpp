@@ -88,5 +88,15 @@ TEST(TakePlan, LongRowsMoveInPacksAtAnyAlignment) {
   }
 }
 
+TEST(TakePlan, ATransposedTableIsTakenInStripsOfColumns) {
+  TakeProblem problem{};
+  problem.index_bytes = problem.run_bytes = 2;
+  problem.runs = {2, {500, 4000}, {{8000, 2}, {0, 60000}, {1, 0}}};
+  const Axes<3> runs = plan_take(problem).runs;
+  ASSERT_EQ(runs.rank, 3);
+  EXPECT_EQ(std::vector(runs.size, runs.size + 3), (std::vector<int64_t>{125, 500, 32}));
+  EXPECT_EQ(runs.stride[TakeProblem::kX][0], 32 * 60000);
+}
+
 }  // namespace
 }  // namespace eaves::cuda

@@ -1,6 +1,9 @@
 #include "cuda/select/plan.h"
 
+#include <cstdlib>
 #include <ostream>
+
+#include "core/axes.h"
 
 namespace eaves::cuda {
 namespace {
@@ -66,6 +69,26 @@ SelectPlan plan_crew(const Rows& rows, int k, const DeviceInfo& device) {
   return plan;
 }
 
+/// Where x is transposed, each run shares its sector with other rows'. Taking a strip of all the rows at a time
+/// lets them find it in L2.
+Axes<3> in_strips(const TakeProblem& problem) {
+  using enum TakeProblem::Array;
+  const Axes<3>& runs = problem.runs;
+  if (std::abs(problem.index_bytes) >= kSectorBytes || std::abs(runs.inner_stride(kX)) < kSectorBytes)
+    return runs;
+  int64_t strip = 2 * int64_t{kSectorBytes} / problem.run_bytes;
+  while (strip > 1 && runs.inner_size() % strip != 0) --strip;
+  if (strip * problem.run_bytes < kPackBytes) return runs;
+  Axes<3> strips;
+  add_axis(strips, runs.inner_size() / strip,
+           {strip * runs.inner_stride(kOut), strip * runs.inner_stride(kX), 0});
+  for (int axis = 0; axis < runs.rank; ++axis) {
+    push_axis(strips, axis == runs.rank - 1 ? strip : runs.size[axis],
+              {runs.stride[kOut][axis], runs.stride[kX][axis], runs.stride[kIndices][axis]});
+  }
+  return strips;
+}
+
 }  // namespace
 
 SelectPlan plan_top_k(const TopKProblem& problem, const DeviceInfo& device) {
@@ -117,6 +140,7 @@ TakePlan plan_take(const TakeProblem& problem) {
   return {.width = shifted ? kPackBytes : width,
           .shifted = shifted,
           .run_pieces = pieces,
+          .runs = in_strips(problem),
           .grid = {ceil_div(problem.runs.count() * pieces, kTakeThreads * kTakeUnroll), kTakeThreads}};
 }
 

@@ -76,6 +76,8 @@ struct TakePlan {
   /// The pieces are aligned in out alone, and those at a run's ends are partial.
   bool shifted;
   int64_t run_pieces;
+  /// The problem's, in the order in which they are taken.
+  Axes<3> runs;
   Grid grid;
 };
 

@@ -116,7 +116,7 @@ void run(const TakeProblem& problem, const Queue& queue) {
                       .runs = problem.runs.count(),
                       .run_pieces = Divisor(plan.run_pieces),
                       .readable = readable,
-                      .offsets = Indexer(problem.runs)};
+                      .offsets = Indexer(plan.runs)};
   if (plan.shifted) return launch(take_shifted, plan.grid, queue, args);
   with_width(plan.width,
              [&]<class T>(std::type_identity<T>) { launch(take_aligned<T>, plan.grid, queue, args); });

@@ -12,6 +12,9 @@ struct SoftmaxBackward : RowOp<C> {
   using Row = C;
   static constexpr unsigned kRead = 1 << kY | 1 << kDy;
   static constexpr unsigned kWritten = 1 << kOut;
+  /// No row fills so much, so none is held, which would read dy twice. bf16 rows of 4096 reached 88% of a copy
+  /// so (H100).
+  static constexpr int kLeastFill = 101;
   C scale;
 
   static EAVES_DEVICE Row begin(const RowPlace& /*place*/) { return 0; }
