@@ -94,7 +94,7 @@ def flashinfer_attention(
         wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace(q.device), use_tensor_cores=True)
         wrapper.plan(*pages, q.shape[1], heads, dim, page, q_data_type=q.dtype)
     else:
-#Its default on Hopper, fa3, takes over twice as long with so few queries.
+        # Its default on Hopper, fa3, takes over twice as long with so few queries.
         wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace(q.device), backend="fa2")
         wrapper.plan(offsets.int(), *pages, q.shape[1], heads, dim, page, causal=True, q_data_type=q.dtype)
     return functools.partial(wrapper.run, q, (k, v))
