@@ -12,8 +12,8 @@ struct SoftmaxBackward : RowOp<C> {
   using Row = C;
   static constexpr unsigned kRead = 1 << kY | 1 << kDy;
   static constexpr unsigned kWritten = 1 << kOut;
-  /// No row fills so much, so none is held, which would read dy twice. bf16 rows of 4096 reached 88% of a copy
-  /// so (H100).
+  /// No row fills so much, so 16-bit rows are staged. Held, they read dy twice, and 4096 columns reached 88% of
+  /// a copy instead of 100% (H100).
   static constexpr int kLeastFill = 101;
   C scale;
 
