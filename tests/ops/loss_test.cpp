@@ -72,42 +72,57 @@ void add_reference(const Loss& call, const double* x, double target, double weig
   }
 }
 
+void check_loss(Case& c, DType type, const Shape& shape, int form) {
+  c.note("0 no gradient, 1 apart, 2 in place", form);
+  const DType compute = compute_type(type);
+  const int64_t columns = shape.back();
+  const Shape rows = without(shape, static_cast<int>(shape.size()) - 1);
+  const Array logits = form == 2 ? c.in_out("logits", type, shape) : c.input("logits", type, shape);
+  c.fill_normal(logits, c.pick({1, 4, 30}), c.pick({0, 0, 1000}));
+  if (logits.size() > 0 && c.chance(0.3)) spoil_rows(c, logits, -1);
+  Loss call{logits, c.input("targets", c.pick(kIndices), rows), c.output("loss", compute, rows)};
+  call.options.ignore_index = c.note("ignore_index", c.pick<int64_t>({-100, -100, 0, columns}));
+  call.options.label_smoothing = c.note("label_smoothing", c.pick({0.0, 0.0, 0.1}));
+  if (c.chance(0.3)) call.options.softcap = c.note("softcap", c.pick({2.0, 30.0}));
+  Values choices{0, static_cast<double>(columns - 1), static_cast<double>(call.options.ignore_index)};
+  for (int i = 0; i < 12; ++i) choices.push_back(static_cast<double>(c.integer(0, columns - 1)));
+  if (!on_cpu()) choices.push_back(c.pick({-1.0, static_cast<double>(columns), 2e9}));
+  c.fill_from(call.targets, choices);
+  const double alpha = form == 0 ? 1 : c.pick({1.0, 0.25, -3.0});
+  if (form != 0) {
+    call.gradient = form == 2 ? logits : c.output("gradient", type, shape);
+    call.options.alpha = c.scalar("alpha", compute, alpha);
+    if (c.chance(0.4)) call.row_scale = c.input("row_scale", compute, rows);
+  }
+  const Values inputs = logits.values();
+  const Values targets = call.targets.values();
+  const Values scales = call.row_scale ? call.row_scale->values() : Values(targets.size(), 1);
+  Expected loss(0);
+  Expected gradient(0);
+  for (std::size_t row = 0; row < targets.size(); ++row)
+    add_reference(call, &inputs[row * columns], targets[row], alpha * scales[row], loss, gradient);
+  c.run(call);
+  c.expect_within(call.loss, loss);
+  if (call.gradient) c.expect_within(*call.gradient, gradient);
+}
+
 TEST(CrossEntropy, MatchesTheReference) {
   for_cases(250, [](Case& c) {
     const DType type = c.pick(kFloats);
-    const DType compute = compute_type(type);
     Shape shape = c.chance(0.4) ? Shape{c.integer(1, 3), c.extent_near(c.budget() / 2)} : c.shape(c.rank(1));
-    const int64_t columns = shape.back() = std::max<int64_t>(shape.back(), 1);
-    const Shape rows = without(shape, static_cast<int>(shape.size()) - 1);
-    const int form = c.note("0 no gradient, 1 apart, 2 in place", c.pick({0, 1, 2}));
-    const Array logits = form == 2 ? c.in_out("logits", type, shape) : c.input("logits", type, shape);
-    c.fill_normal(logits, c.pick({1, 4, 30}), c.pick({0, 0, 1000}));
-    if (logits.size() > 0 && c.chance(0.3)) spoil_rows(c, logits, -1);
-    Loss call{logits, c.input("targets", c.pick(kIndices), rows), c.output("loss", compute, rows)};
-    call.options.ignore_index = c.note("ignore_index", c.pick<int64_t>({-100, -100, 0, columns}));
-    call.options.label_smoothing = c.note("label_smoothing", c.pick({0.0, 0.0, 0.1}));
-    if (c.chance(0.3)) call.options.softcap = c.note("softcap", c.pick({2.0, 30.0}));
-    Values choices{0, static_cast<double>(columns - 1), static_cast<double>(call.options.ignore_index)};
-    for (int i = 0; i < 12; ++i) choices.push_back(static_cast<double>(c.integer(0, columns - 1)));
-    if (!on_cpu()) choices.push_back(c.pick({-1.0, static_cast<double>(columns), 2e9}));
-    c.fill_from(call.targets, choices);
-    const double alpha = form == 0 ? 1 : c.pick({1.0, 0.25, -3.0});
-    if (form != 0) {
-      call.gradient = form == 2 ? logits : c.output("gradient", type, shape);
-      call.options.alpha = c.scalar("alpha", compute, alpha);
-      if (c.chance(0.4)) call.row_scale = c.input("row_scale", compute, rows);
-    }
-    const Values inputs = logits.values();
-    const Values targets = call.targets.values();
-    const Values scales = call.row_scale ? call.row_scale->values() : Values(targets.size(), 1);
-    Expected loss(0);
-    Expected gradient(0);
-    for (std::size_t row = 0; row < targets.size(); ++row)
-      add_reference(call, &inputs[row * columns], targets[row], alpha * scales[row], loss, gradient);
-    c.run(call);
-    c.expect_within(call.loss, loss);
-    if (call.gradient) c.expect_within(*call.gradient, gradient);
+    shape.back() = std::max<int64_t>(shape.back(), 1);
+    check_loss(c, type, shape, c.pick({0, 1, 2}));
   });
+}
+
+/// Random lengths seldom are, and a GPU holds only such rows in registers.
+TEST(CrossEntropy, MatchesTheReferenceOnMultiplesOf1024) {
+  for (const DType type : {f16, bf16, f32}) {
+    for (const int form : {0, 1, 2}) {
+      Case c;
+      check_loss(c, type, {20, 2048}, form);
+    }
+  }
 }
 
 Loss example(Case& c, const Values& logits, const Values& targets) {

@@ -48,9 +48,13 @@ struct Norm {
   double error;
 
   explicit Norm(Case& c)
-      : centred(c.note("centred", c.chance(0.6))),
-        type(c.pick(kFloats)),
-        shape(c.chance(0.4) ? Shape{c.integer(1, 3), c.extent_near(c.budget() / 2)} : c.shape(c.rank(1))),
+      : Norm{c, c.chance(0.6), c.pick(kFloats),
+             c.chance(0.4) ? Shape{c.integer(1, 3), c.extent_near(c.budget() / 2)} : c.shape(c.rank(1))} {}
+
+  Norm(Case& c, bool is_centred, DType of, const Shape& sizes)
+      : centred(c.note("centred", is_centred)),
+        type(of),
+        shape(sizes),
         columns(shape.back()),
         eps(c.note("eps", c.pick({1e-6, 1e-5, 0.5, 0x1p-100}))),
         weight(parameter(c, "weight")),
@@ -86,43 +90,56 @@ struct Norm {
   }
 };
 
-TEST(Norms, MatchTheReference) {
-  for_cases(200, [](Case& c) {
-    const Norm n(c);
-    const bool in_place = c.chance(0.25);
-    const Array x = in_place ? c.in_out("x and out", n.type, n.shape) : c.input("x", n.type, n.shape);
-    const Array result = in_place ? x : c.output("out", n.type, n.shape);
-    const std::optional<Array> bias = n.centred ? n.parameter(c, "bias") : std::nullopt;
-    n.fill(c, x);
-    Values inputs = x.values();
-    std::optional<Array> residual;
-    if (c.chance(0.3)) {
-      residual = c.in_out("residual", c.pick({n.type, compute_type(n.type)}), n.shape);
-      const Values before = residual->values();
-      for (std::size_t i = 0; i < inputs.size(); ++i)
-        inputs[i] = rounded(residual->type(), inputs[i] + before[i]);
+void check_forward(Case& c, const Norm& n, double residual_chance) {
+  const bool in_place = c.chance(0.25);
+  const Array x = in_place ? c.in_out("x and out", n.type, n.shape) : c.input("x", n.type, n.shape);
+  const Array result = in_place ? x : c.output("out", n.type, n.shape);
+  const std::optional<Array> bias = n.centred ? n.parameter(c, "bias") : std::nullopt;
+  n.fill(c, x);
+  Values inputs = x.values();
+  std::optional<Array> residual;
+  if (c.chance(residual_chance)) {
+    residual = c.in_out("residual", c.pick({n.type, compute_type(n.type)}), n.shape);
+    const Values before = residual->values();
+    for (std::size_t i = 0; i < inputs.size(); ++i)
+      inputs[i] = rounded(residual->type(), inputs[i] + before[i]);
+  }
+  const Values weights = n.weights();
+  const Values biases = bias ? bias->values() : Values(n.columns);
+  Expected expected(x.size());
+  for (int64_t first = 0; first < x.size(); first += n.columns) {
+    const Normalised row(&inputs[first], n.columns, n.eps, n.centred);
+    for (int64_t i = 0; i < n.columns; ++i) {
+      expected.values[first + i] = row.unit[i] * weights[i] + biases[i];
+      expected.slack[first + i] =
+          n.error * (row.size(i) * std::abs(weights[i]) + std::abs(biases[i])) + underflow(n.type);
     }
-    const Values weights = n.weights();
-    const Values biases = bias ? bias->values() : Values(n.columns);
-    Expected expected(x.size());
-    for (int64_t first = 0; first < x.size(); first += n.columns) {
-      const Normalised row(&inputs[first], n.columns, n.eps, n.centred);
-      for (int64_t i = 0; i < n.columns; ++i) {
-        expected.values[first + i] = row.unit[i] * weights[i] + biases[i];
-        expected.slack[first + i] =
-            n.error * (row.size(i) * std::abs(weights[i]) + std::abs(biases[i])) + underflow(n.type);
+  }
+  c.run([&](const Context& context) {
+    const RmsNormOptions options{n.eps, out(residual), n.offset};
+    if (n.centred)
+      return layer_norm(x.in(), in(n.weight), in(bias), result.out(), {n.eps, out(residual)}, context);
+    if (n.weight) return rms_norm(x.in(), n.weight->in(), result.out(), options, context);
+    rms_norm(x.in(), std::nullopt, result.out(), options, context);
+  });
+  c.expect_within(result, expected);
+  if (residual) c.expect(*residual, inputs);
+}
+
+TEST(Norms, MatchTheReference) {
+  for_cases(200, [](Case& c) { check_forward(c, Norm(c), 0.3); });
+}
+
+/// A GPU has other kernels with a residual than without, and longer runs for the longest rows.
+TEST(Norms, MatchTheReferenceOnDenseRowsThatAreHeld) {
+  for (const DType type : {f16, bf16, f32}) {
+    for (const int64_t columns : {2048, 40000}) {
+      for (int form = 0; form < 4; ++form) {
+        Case c;
+        check_forward(c, Norm(c, form >= 2, type, {2, columns}), form % 2);
       }
     }
-    c.run([&](const Context& context) {
-      const RmsNormOptions options{n.eps, out(residual), n.offset};
-      if (n.centred)
-        return layer_norm(x.in(), in(n.weight), in(bias), result.out(), {n.eps, out(residual)}, context);
-      if (n.weight) return rms_norm(x.in(), n.weight->in(), result.out(), options, context);
-      rms_norm(x.in(), std::nullopt, result.out(), options, context);
-    });
-    c.expect_within(result, expected);
-    if (residual) c.expect(*residual, inputs);
-  });
+  }
 }
 
 TEST(Norms, BackwardMatchesTheReference) {
