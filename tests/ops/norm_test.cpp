@@ -140,6 +140,8 @@ TEST(Norms, MatchTheReferenceOnDenseRowsThatAreHeld) {
       }
     }
   }
+  // An f32 row is held only if its weight and bias are drawn as f32 too.
+  for_cases(40, [](Case& c) { check_forward(c, Norm(c, true, f32, {2, 2048}), 1); });
 }
 
 TEST(Norms, BackwardMatchesTheReference) {
