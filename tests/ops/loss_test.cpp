@@ -115,7 +115,7 @@ TEST(CrossEntropy, MatchesTheReference) {
   });
 }
 
-/// Random lengths seldom are, and a GPU holds only such rows in registers.
+/// A GPU holds only such rows in registers, and random lengths seldom meet one.
 TEST(CrossEntropy, MatchesTheReferenceOnMultiplesOf1024) {
   for (const DType type : {f16, bf16, f32}) {
     for (const int form : {0, 1, 2}) {
