@@ -84,6 +84,18 @@ TEST(Softmax, TakesManyShortRowsOfEveryKind) {
   }
 }
 
+TEST(Softmax, TakesBandsOfRowsThatStartAtAnyElement) {
+  for (const DType type : {bf16, f32}) {
+    for (const int64_t columns : {128, 1024, 4096}) {
+      Case c;
+      const Array x = c.input("padded x", type, {3, 3, columns + 1}).slice(1, 0, 2).slice(2, 0, columns);
+      const Array out = c.output("out", type, x.shape());
+      c.run(taking(Form::softmax, x, out));
+      c.expect_within(out, softmax_reference(Form::softmax, x.values(), 6, f32));
+    }
+  }
+}
+
 void expect_row(Form form, const Values& scores, const Values& results) {
   Case c;
   const Array x = c.given("x", f32, {std::ssize(scores)}, scores);

@@ -107,6 +107,20 @@ TEST_F(RandomRowPlans, SumInAnOrderThatIgnoresBatchAddressAndPitch) {
   }
 }
 
+TEST_F(RandomRowPlans, CallQuadsAlignedOnlyIfThoseOfEveryRowAre) {
+  for (int i = 0; i < 3000; ++i) {
+    Matrix x = any_matrix();
+    x.columns = round_up<int64_t>(x.columns, kQuad);
+    RowJob job = job_of(x);
+    const int64_t gap = any_size(4);
+    push_axis(job.rows, 3, {x.rows * (x.columns + x.padding) + gap, x.rows * x.columns});
+    swap_axes(job.rows, 0, 1);
+    const RowPlan plan = plan_rows(job, kTraits, kH100);
+    if (!plan.held && plan.operands[0].mover != Mover::spans) continue;
+    ASSERT_EQ(plan.operands[0].aligned_quads, (x.shift | x.padding | gap) % kQuad == 0) << plan;
+  }
+}
+
 TEST(RowPlan, LongerRowsTakeWiderDrivers) {
   EXPECT_EQ(plan_of({4096, 3}).driver, RowDriver::thread);
   EXPECT_EQ(plan_of({4096, 1024}).driver, RowDriver::warp);

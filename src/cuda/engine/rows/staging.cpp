@@ -46,7 +46,7 @@ Staging staging_of(const RowJob& job, int array, const RowPlan& plan, bool skewe
   int64_t start_bits = 0;
 
   // A span keeps its misalignment in shared memory, so the pitch must be able to follow it from row to row.
-  if (operand.column_stride == 1 && (staging.linear || row_bits % kPackBytes == 0)) {
+  if (operand.column_stride == 1 && (plan.held || staging.linear || row_bits % kPackBytes == 0)) {
     staging.mover = Mover::spans;
     start_bits = row_start_bits(job, array) | (plan.slices > 1 ? slice_bytes : 0);
     staging.whole_packs = (start_bits | job.columns * width) % kPackBytes == 0;
