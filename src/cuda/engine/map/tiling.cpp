@@ -13,6 +13,9 @@ constexpr int kSmallTileBytes = 7000;  // H100
 /// Small problems get smaller tiles, down to this, so that every multiprocessor has some.
 constexpr int kMinTileBytes = 8192;
 constexpr int kBytesPerThread = 80;  // H100
+/// With fast memory, a block's instructions count for more. Over 76 shapes on an H200, this and tiles of bytes
+/// at half their cost gained 2 points of a copy.
+constexpr int kFastBytesPerThread = 128;
 constexpr int kMinThreads = 128;
 /// The lengths of run that are tried, in bytes.
 constexpr std::array kRunBytes{64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768};
@@ -87,9 +90,11 @@ Extents cover(const MoveProblem& problem, const ContiguousAxes& inner, int bytes
 
 /// Tries a tile's overlaps and orders, and keeps in `best` what costs less than `least`.
 void rate(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
-          const Extents& extents, float bytes, Tiling& best, float& least) {
+          const Extents& extents, float bytes, bool fast_memory, Tiling& best, float& least) {
   const Axes<2>& axes = problem.axes;
-  const Costs& costs = problem.width == 1 ? kCostsOfBytes : kCosts;
+  Costs costs = problem.width == 1 ? kCostsOfBytes : kCosts;
+  if (fast_memory && problem.width == 1) costs.tile_byte /= 2;
+  const int thread_bytes = fast_memory ? kFastBytesPerThread : kBytesPerThread;
   const Runs read(problem, MoveProblem::kIn, in, extents);
   const Runs write(problem, MoveProblem::kOut, out, extents);
   const auto tiles_along = [&](int axis, int overlap = 0) {
@@ -124,7 +129,7 @@ void rate(const MoveProblem& problem, const ContiguousAxes& in, const Contiguous
     if (const float total = cost + std::min(following_output, following_input); total < least) {
       least = total;
       best = {extents, overlap, following_input < following_output,
-              std::clamp(round_up(static_cast<int>(bytes) / kBytesPerThread, kWarp), kMinThreads,
+              std::clamp(round_up(static_cast<int>(bytes) / thread_bytes, kWarp), kMinThreads,
                          kMaxTransposeThreads)};
     }
     if (overlap == 0) break;
@@ -187,7 +192,7 @@ std::optional<Tiling> choose_tiling(const MoveProblem& problem, const Contiguous
         continue;
       }
       if (bytes < std::min<int64_t>(limit / 2, kSmallTileBytes) && read + 1 < read_count) break;
-      rate(problem, in, out, extents, static_cast<float>(bytes), best, least);
+      rate(problem, in, out, extents, static_cast<float>(bytes), device.has_fast_memory(), best, least);
     }
     if (read_count == 0 || out_bytes >= out.elements * problem.width) break;
   }
