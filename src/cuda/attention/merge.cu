@@ -195,6 +195,7 @@ __global__ void __launch_bounds__(General || kWidth<T> == 8 || kArchitecture > k
 #pragma unroll 1
   do {
     const Index first = done + first_pack * (spread ? 1 : N);
+    const Index next = first + N * args.pack_threads.value();
     Values<Sum, N> sums{};
     Index start = first_part;
 #pragma unroll 1
@@ -205,6 +206,7 @@ __global__ void __launch_bounds__(General || kWidth<T> == 8 || kArchitecture > k
         weights[u] = u < batch_size ? *reinterpret_cast<const C*>(batch.parts[u].lse) : -kInfinity<C>;
       if (args.layout == MergeLayout::aligned) {
         batch.load_packs(first < features ? batch_size : 0, [&]<class V>(const V* values, int64_t /*stride*/) {
+          if (next < features) prefetch_to_l2(values + next);
           return load<V, N>(values + first);
         });
       } else if (first < features && batch_size > 0) {

@@ -26,9 +26,13 @@ struct Column {
     Values<C, kUnroll<C>> values;
     switch_float<C, false>(array.type, [&]<class T>(std::type_identity<T>) {
       const T* source = static_cast<const T*>(array.data) + offset + tile * stride;
+      // Otherwise each address would cost a product of 64 bits, and all of them more than the arithmetic.
+      const int64_t gap = opaque(step * stride * kWidth<T>);
 #pragma unroll
-      for (int u = 0; u < kUnroll<C>; ++u)
-        values[u] = u * step < count ? load_value(source + u * step * stride) : padding;
+      for (int u = 0; u < kUnroll<C>; ++u) {
+        values[u] = u * step < count ? load_value(source) : padding;
+        source = reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(source) + gap);
+      }
     });
     return values;
   }
