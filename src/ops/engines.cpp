@@ -30,10 +30,7 @@ void choose_width(MoveProblem& problem) {
 }  // namespace
 
 void run_move(const Call& call, MoveProblem& problem) {
-  const auto first = flip_axes(problem.axes, MoveProblem::kOut);
-  problem.out = advanced(problem.out, first[MoveProblem::kOut] * problem.width);
-  problem.in = advanced(problem.in, first[MoveProblem::kIn] * problem.width);
-  collapse(problem.axes, MoveProblem::kOut);
+  problem.follow_output();
   choose_width(problem);
   call.run(problem);
 }

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "core/operand.h"
+#include "core/axes.h"
 
 namespace eaves {
 
@@ -14,6 +14,14 @@ struct MoveProblem {
   void* out;
   int width;
   Axes<2> axes;
+
+  /// Brings axes of any order and direction into that form.
+  void follow_output() {
+    const auto first = flip_axes(axes, kOut);
+    out = advanced(out, first[kOut] * width);
+    in = advanced(in, first[kIn] * width);
+    collapse(axes, kOut);
+  }
 };
 
 /// Each output row is the same row of every piece in turn; rows have unit stride within. Pieces that

@@ -116,11 +116,13 @@ TEST(CrossEntropy, MatchesTheReference) {
 }
 
 /// A GPU holds only such rows in registers, and random lengths seldom meet one.
-TEST(CrossEntropy, MatchesTheReferenceOnMultiplesOf1024) {
+TEST(CrossEntropy, MatchesTheReferenceOnRowsThatFillTheirTeams) {
   for (const DType type : {f16, bf16, f32}) {
     for (const int form : {0, 1, 2}) {
-      Case c;
-      check_loss(c, type, {20, 2048}, form);
+      for (const int64_t columns : {32, 256, 2048}) {
+        Case c;
+        check_loss(c, type, {20, columns}, form);
+      }
     }
   }
 }

@@ -133,7 +133,7 @@ TEST(Norms, MatchTheReference) {
 /// A GPU has other kernels with a residual than without, and longer runs for the longest rows.
 TEST(Norms, MatchTheReferenceOnDenseRowsThatAreHeld) {
   for (const DType type : {f16, bf16, f32}) {
-    for (const int64_t columns : {2048, 40000}) {
+    for (const int64_t columns : {128, 320, 2048, 40000}) {
       for (int form = 0; form < 4; ++form) {
         Case c;
         check_forward(c, Norm(c, form >= 2, type, {2, columns}), form % 2);
@@ -141,68 +141,79 @@ TEST(Norms, MatchTheReferenceOnDenseRowsThatAreHeld) {
     }
   }
   // An f32 row is held only if its weight and bias are drawn as f32 too.
-  for_cases(40, [](Case& c) { check_forward(c, Norm(c, true, f32, {2, 2048}), 1); });
+  for (const int64_t columns : {128, 2048})
+    for_cases(40, [&](Case& c) { check_forward(c, Norm(c, true, f32, {2, columns}), 1); });
+}
+
+void check_backward(Case& c, const Norm& n) {
+  const bool in_place = c.chance(0.25);
+  const Array x = c.input("x", n.type, n.shape);
+  const Array dy = in_place ? c.in_out("dy and dx", n.type, n.shape) : c.input("dy", n.type, n.shape);
+  const Array dx = in_place ? dy : c.output("dx", n.type, n.shape);
+  const auto sum = [&](const char* name) {
+    return n.weight && c.chance(0.9) ? std::optional(c.output(name, n.weight->type(), {n.columns}))
+                                     : std::nullopt;
+  };
+  const std::optional<Array> dweight = sum("dweight");
+  const std::optional<Array> dbias = n.centred ? sum("dbias") : std::nullopt;
+  n.fill(c, x);
+  const Values inputs = x.values();
+  const Values incoming = dy.values();
+  const Values weights = n.weights();
+  Expected to_x(x.size());
+  Expected to_weight(n.columns);
+  Expected to_bias(n.columns);
+  std::vector<Sum> weight_sums(n.columns);
+  std::vector<Sum> bias_sums(n.columns);
+  for (int64_t first = 0; first < x.size(); first += n.columns) {
+    const Normalised row(&inputs[first], n.columns, n.eps, n.centred);
+    const double* g = &incoming[first];
+    Sum mean;
+    Sum projection;
+    double reach = 0;
+    for (int64_t i = 0; i < n.columns; ++i) {
+      const double share = g[i] * weights[i] / static_cast<double>(n.columns);
+      if (n.centred) mean.add(share);
+      projection.add(share * row.unit[i]);
+      reach += std::abs(share) * row.size(i);
+    }
+    for (int64_t i = 0; i < n.columns; ++i) {
+      const double pull = g[i] * weights[i];
+      to_x.values[first + i] =
+          static_cast<double>((pull - mean.value() - row.unit[i] * projection.value()) * row.factor);
+      to_x.slack[first + i] =
+          static_cast<double>(n.error * (std::abs(pull) + mean.magnitude() + row.size(i) * reach) *
+                              row.factor) +
+          underflow(n.type);
+      weight_sums[i].add(g[i] * row.unit[i]);
+      bias_sums[i].add(g[i]);
+      to_weight.slack[i] += n.error * std::abs(g[i]) * row.size(i) + underflow(n.type);
+      to_bias.slack[i] += n.error * std::abs(g[i]);
+    }
+  }
+  std::ranges::transform(weight_sums, to_weight.values.begin(), &Sum::value);
+  std::ranges::transform(bias_sums, to_bias.values.begin(), &Sum::value);
+  c.run([&](const Context& context) {
+    if (n.centred)
+      return layer_norm_backward(dy.in(), x.in(), in(n.weight), dx.out(), out(dweight), out(dbias), {n.eps},
+                                 context);
+    rms_norm_backward(dy.in(), x.in(), in(n.weight), dx.out(), out(dweight), {n.eps, n.offset}, context);
+  });
+  c.expect_within(dx, to_x);
+  if (dweight) c.expect_within(*dweight, to_weight);
+  if (dbias) c.expect_within(*dbias, to_bias);
 }
 
 TEST(Norms, BackwardMatchesTheReference) {
-  for_cases(250, [](Case& c) {
-    const Norm n(c);
-    const bool in_place = c.chance(0.25);
-    const Array x = c.input("x", n.type, n.shape);
-    const Array dy = in_place ? c.in_out("dy and dx", n.type, n.shape) : c.input("dy", n.type, n.shape);
-    const Array dx = in_place ? dy : c.output("dx", n.type, n.shape);
-    const auto sum = [&](const char* name) {
-      return n.weight && c.chance(0.9) ? std::optional(c.output(name, n.weight->type(), {n.columns}))
-                                       : std::nullopt;
-    };
-    const std::optional<Array> dweight = sum("dweight");
-    const std::optional<Array> dbias = n.centred ? sum("dbias") : std::nullopt;
-    n.fill(c, x);
-    const Values inputs = x.values();
-    const Values incoming = dy.values();
-    const Values weights = n.weights();
-    Expected to_x(x.size());
-    Expected to_weight(n.columns);
-    Expected to_bias(n.columns);
-    std::vector<Sum> weight_sums(n.columns);
-    std::vector<Sum> bias_sums(n.columns);
-    for (int64_t first = 0; first < x.size(); first += n.columns) {
-      const Normalised row(&inputs[first], n.columns, n.eps, n.centred);
-      const double* g = &incoming[first];
-      Sum mean;
-      Sum projection;
-      double reach = 0;
-      for (int64_t i = 0; i < n.columns; ++i) {
-        const double share = g[i] * weights[i] / static_cast<double>(n.columns);
-        if (n.centred) mean.add(share);
-        projection.add(share * row.unit[i]);
-        reach += std::abs(share) * row.size(i);
-      }
-      for (int64_t i = 0; i < n.columns; ++i) {
-        const double pull = g[i] * weights[i];
-        to_x.values[first + i] =
-            static_cast<double>((pull - mean.value() - row.unit[i] * projection.value()) * row.factor);
-        to_x.slack[first + i] =
-            static_cast<double>(n.error * (std::abs(pull) + mean.magnitude() + row.size(i) * reach) *
-                                row.factor) +
-            underflow(n.type);
-        weight_sums[i].add(g[i] * row.unit[i]);
-        bias_sums[i].add(g[i]);
-        to_weight.slack[i] += n.error * std::abs(g[i]) * row.size(i) + underflow(n.type);
-        to_bias.slack[i] += n.error * std::abs(g[i]);
-      }
-    }
-    std::ranges::transform(weight_sums, to_weight.values.begin(), &Sum::value);
-    std::ranges::transform(bias_sums, to_bias.values.begin(), &Sum::value);
-    c.run([&](const Context& context) {
-      if (n.centred)
-        return layer_norm_backward(dy.in(), x.in(), in(n.weight), dx.out(), out(dweight), out(dbias), {n.eps},
-                                   context);
-      rms_norm_backward(dy.in(), x.in(), in(n.weight), dx.out(), out(dweight), {n.eps, n.offset}, context);
-    });
-    c.expect_within(dx, to_x);
-    if (dweight) c.expect_within(*dweight, to_weight);
-    if (dbias) c.expect_within(*dbias, to_bias);
+  for_cases(250, [](Case& c) { check_backward(c, Norm(c)); });
+}
+
+/// A GPU shares such rows among blocks, in a cluster or not, and each block takes several.
+TEST(Norms, BackwardMatchesTheReferenceOnManyLongRows) {
+  for_cases(24, [](Case& c) {
+    const int64_t most = target().traits.max_elements;
+    const int64_t columns = c.extent_near(most / c.pick({3, 8, 24, 50})) + c.integer(0, 1);
+    check_backward(c, Norm(c, c.chance(0.5), c.pick(kFloats), {most * (on_cpu() ? 1 : 2) / columns, columns}));
   });
 }
 

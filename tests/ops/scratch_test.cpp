@@ -54,6 +54,17 @@ TEST(Scratch, StaysUnderTwoPercentOfALargeInput) {
   }
 }
 
+TEST(Scratch, ANormsBackwardPassCopiesOneTransposedArrayIntoItsResult) {
+  if (on_cpu()) GTEST_SKIP() << "needs a GPU";
+  Case c;
+  const Array x = c.input("x", f32, {40, 64});
+  const Array dy = c.input("dy transposed", f32, {64, 40}).axis_last(0);
+  const Array dx = c.output("dx", f32, x.shape());
+  Arena none(0);
+  EXPECT_NO_THROW(
+      run_with(none, [&](const Context& on) { rms_norm_backward(dy.in(), x.in(), {}, dx.out(), {}, {}, on); }));
+}
+
 TEST(Scratch, AFailedAllocationLeavesTheNextCallWorking) {
   if (on_cpu()) GTEST_SKIP() << "needs a GPU";
   const int64_t count = target().traits.emulated ? 1 << 20 : 1 << 22;

@@ -84,6 +84,24 @@ TEST(Softmax, TakesManyShortRowsOfEveryKind) {
   }
 }
 
+/// A GPU holds these in registers, by a part of a warp or by whole ones, and has other kernels with a mask.
+TEST(Softmax, TakesRowsOfWholeQuadsInEveryForm) {
+  for (const DType type : {f16, bf16, f32}) {
+    for (const int64_t columns : {128, 320, 2048}) {
+      for (int variant = 0; variant < 4; ++variant) {
+        Case c;
+        const Form form = variant < 2 ? Form::softmax : Form::logsumexp;
+        const Array x = c.input("x", type, {5, columns});
+        const Array out = variant < 2 ? c.output("out", type, x.shape()) : c.output("out", f32, {5});
+        Masking masking;
+        if (variant % 2 == 1) masking.mask = c.input("mask", type, x.shape());
+        c.run(taking(form, x, out, {.mask = in(masking.mask)}));
+        c.expect_within(out, softmax_reference(form, masking.apply(x.values(), x.shape(), 1), 5, f32));
+      }
+    }
+  }
+}
+
 TEST(Softmax, TakesBandsOfRowsThatStartAtAnyElement) {
   for (const DType type : {bf16, f32}) {
     for (const int64_t columns : {128, 1024, 4096}) {

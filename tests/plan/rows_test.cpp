@@ -149,24 +149,21 @@ TEST(RowPlan, RowsOfWholeQuadsWaitInRegistersAndOthersInSharedMemory) {
   EXPECT_FALSE(plan_of({.rows = 8192, .columns = 4096, .transposed = true}).held);
 }
 
-TEST(RowPlan, BlocksThatKeepSumsFitTheDeviceAndNeverOutnumberIt) {
-  RowTraits traits = kTraits;
-  traits.run_bytes = 64;
-  traits.summed = 0b1100;
-  for (const DeviceInfo& device : {kH100, kA100}) {
-    for (const int64_t columns : {128, 768, 2880, 4095, 4096, 16384, 28672, 32768}) {
-      RowJob job = job_of({16384, columns});
-      job.operands[2] = job.operands[3] = job.operands[1];
-      const RowPlan plan = plan_rows(job, traits, device);
-      EXPECT_LE(plan.grid.shared_bytes, device.max_shared_bytes) << plan;
-      EXPECT_LE(plan.grid.blocks * plan.grid.threads,
-                2 * device.multiprocessors * resident_row_threads(4, device.architecture))
-          << plan;
-    }
-  }
+TEST(RowPlan, LongSpansAreCopiedInBulkFromHopperOn) {
+  EXPECT_TRUE(plan_of({4096, 197}).operands[0].bulk);
+  EXPECT_TRUE(plan_of({4096, 50257}).operands[1].bulk);
+  EXPECT_FALSE(plan_of({.rows = 4096, .columns = 197, .padding = 3}).operands[0].bulk);
+  EXPECT_FALSE(plan_of({4096, 197}, kA100).operands[0].bulk);
 }
 
-TEST(RowPlan, RowsThatAreOnlyReducedTakeNoCluster) {
+TEST(RowPlan, TheNarrowestTeamsAreHeldOnlyWhereRowsAreFew) {
+  EXPECT_TRUE(plan_of({256, 32}).held);
+  EXPECT_EQ(plan_of({256, 32}).grid.threads, kWarp);
+  EXPECT_FALSE(plan_of({1 << 20, 32}).held);
+  EXPECT_TRUE(plan_of({1 << 20, 128}).held);
+}
+
+TEST(RowPlan, RowsThatAreOnlyReducedTakeNoLargeCluster) {
   RowTraits traits = kTraits;
   traits.written = 0;
   RowJob job = job_of({1024, 262144});
@@ -180,6 +177,9 @@ TEST(RowPlan, ASecondOperandThatOutgrowsL2IsStaged) {
   traits.written = 0;
   EXPECT_TRUE(plan_rows(job_of({64, 4096, DType::f32}), traits, kH100).held);
   EXPECT_FALSE(plan_rows(job_of({8192, 4096, DType::f32}), traits, kH100).held);
+  EXPECT_TRUE(plan_rows(job_of({8192, 4096}), traits, kH100).held);
+  traits.reads_again = true;
+  EXPECT_FALSE(plan_rows(job_of({8192, 4096}), traits, kH100).held);
 }
 
 TEST(RowPlan, RowsTooLongForTwoStagedBlocksAreHeldAgain) {
@@ -192,9 +192,9 @@ TEST(RowPlan, RowsTooLongForTwoStagedBlocksAreHeldAgain) {
 TEST(RowPlan, RowsThatWouldLeaveTheirWarpsHalfEmptyTakeLongerRuns) {
   RowTraits traits = kTraits;
   traits.least_fill = 75;
-  for (const int64_t columns : {768, 1024, 1536, 2880})
+  for (const int64_t columns : {128, 384, 768, 1024, 1536, 2880})
     EXPECT_EQ(plan_rows(job_of({4096, columns}), traits, kH100).tree.run, kHeldColumns) << columns;
-  for (const int64_t columns : {176, 512, 1152, 2176})
+  for (const int64_t columns : {176, 576, 1152, 2176})
     EXPECT_GT(plan_rows(job_of({4096, columns}), traits, kH100).tree.run, kHeldColumns) << columns;
 }
 
@@ -284,7 +284,7 @@ RowPlan summing_plan_of(const Matrix& x, const DeviceInfo& device = kH100) {
   RowJob job = job_of(x);
   job.operands[2] = job.operands[3] = job.operands[4] = job.operands[1];
   traits.shared = 0b100;
-  return plan_summing(job, traits, device).value_or(plan_rows(job, traits, device));
+  return plan_summing(job, traits, device);
 }
 
 TEST_F(RandomRowPlans, WithSumsFitTheDeviceInOneOrderForAnyBatch) {
@@ -297,6 +297,8 @@ TEST_F(RandomRowPlans, WithSumsFitTheDeviceInOneOrderForAnyBatch) {
       ASSERT_LE(plan.grid.shared_bytes, device.max_shared_bytes) << plan;
       ASSERT_LE(ceil_div(plan.tasks, plan.grid.blocks), kMostSummingTurns) << plan;
       ASSERT_GE(plan.tree.segments * plan.tree.segment(), x.columns) << plan;
+      ASSERT_LT((plan.slices - 1) * plan.slice_segments * plan.tree.segment(), x.columns) << plan;
+      ASSERT_LE(plan.grid.cluster, device.max_cluster) << plan;
     }
   }
 }
@@ -306,7 +308,15 @@ TEST(RowPlan, RowsWithSumsAreHeldAtAnyAlignmentByOneBlockOnEachMultiprocessor) {
     const RowPlan plan = summing_plan_of({.rows = 65536, .columns = columns, .shift = 1});
     EXPECT_TRUE(plan.held && plan.grid.blocks <= kH100.multiprocessors && plan.grid.threads >= 384) << plan;
   }
-  EXPECT_FALSE(summing_plan_of({.rows = 65536, .columns = 4096, .transposed = true}).held);
+}
+
+TEST(RowPlan, LongRowsWithSumsTakeOnlyTheClustersThatRunAtOnce) {
+  DeviceInfo device = kH100;
+  device.stranded[8] = 12;
+  const RowPlan plan = summing_plan_of({1500, 131072}, device);
+  EXPECT_TRUE(plan.grid.cluster == 8 && plan.grid.blocks == 120) << plan;
+  EXPECT_EQ(summing_plan_of({1500, 262145}).driver, RowDriver::split);
+  EXPECT_EQ(summing_plan_of({1500, 32768}, kA100).driver, RowDriver::split);
 }
 
 }  // namespace

@@ -122,9 +122,4 @@ EAVES_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 EAVES_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 EAVES_DEVICE int64_t block_index() { return blockIdx.x; }
 
-/// A count of remaining elements, cut to what fits an int.
-EAVES_DEVICE int at_most(int64_t count, int limit) {
-  return static_cast<int>(std::clamp<int64_t>(count, 0, limit));
-}
-
 }  // namespace eaves::cuda

@@ -85,6 +85,11 @@ EAVES_DEVICE std::byte* dynamic_shared() {
   return memory;
 }
 
+/// A place in shared memory, as instructions name it.
+EAVES_DEVICE std::uint32_t address_of(const void* shared) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+}
+
 /// 16 aligned bytes that will not be read again, kept out of L1.
 EAVES_DEVICE std::array<std::uint32_t, 4> load_words_once(const void* address) {
   std::array<std::uint32_t, 4> words;
@@ -116,17 +121,15 @@ EAVES_DEVICE void store_global_if(bool wanted, void* address, const std::uint32_
 }
 
 EAVES_DEVICE void store_shared_if(bool wanted, void* address, const std::uint32_t (&words)[4]) {
-  const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(address));
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.shared.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"r"(target),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
-      : "memory");
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.shared.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"r"(
+                   address_of(address)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(static_cast<int>(wanted))
+               : "memory");
 }
 
 /// Starts a copy of 16 aligned bytes.
 EAVES_DEVICE void copy_async(void* shared, const void* global) {
-  const auto target = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address_of(shared)), "l"(global) : "memory");
 }
 
 /// Closes a group of this thread's copies.

@@ -9,10 +9,6 @@
 
 namespace eaves::cuda {
 
-EAVES_DEVICE std::uint32_t address_of(const void* shared) {
-  return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-}
-
 /// c (16x8) += a (16x16) times the transpose of b (8x16), for f16 or bf16. a is four matrices: top left,
 /// bottom left, top right, bottom right. b is left, right; c is top, bottom.
 template <class T>
@@ -70,54 +66,5 @@ EAVES_DEVICE void stream_async(void* shared, const void* global, int bytes) {
                "l"(global), "r"(bytes), "l"(policy)
                : "memory");
 }
-
-/// Counts the bytes that the blocks of a cluster send to this one, a round at a time. Unlike cluster_sync(),
-/// it does not wait for the thread's accesses to global memory. It lies in dynamic shared memory.
-class alignas(8) Mailbox {
- public:
-  /// By one thread, before a cluster_sync().
-  EAVES_DEVICE void open() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile(
-        "mbarrier.init.shared.b64 [%0], 1;\nfence.mbarrier_init.release.cluster;" ::"r"(address_of(this))
-        : "memory");
-#endif
-  }
-
-  /// Stores at the same place in block `rank`, whose mailbox counts the bytes.
-  EAVES_DEVICE void send([[maybe_unused]] float* shared, [[maybe_unused]] int rank,
-                         [[maybe_unused]] float first, [[maybe_unused]] float second) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile(
-        "{\n.reg .b32 to, box;\nmapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 box, %1, %2;\n"
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [box];\n}" ::"r"(
-            address_of(shared)),
-        "r"(address_of(this)), "r"(rank), "f"(first), "f"(second)
-        : "memory");
-#endif
-  }
-
-  /// By every thread of the cluster: waits until this round's bytes have come. Other blocks released them, so
-  /// the wait must acquire at the cluster's scope; by default it has only the block's.
-  EAVES_DEVICE void receive([[maybe_unused]] int bytes, [[maybe_unused]] int round) {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes)
-                   : "memory");
-    }
-    for (std::uint32_t done = 0; done == 0;) {
-      asm volatile(
-          "{\n.reg .pred p;\nmbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;\n"
-          "selp.u32 %0, 1, 0, p;\n}"
-          : "=r"(done)
-          : "r"(address_of(this)), "r"(round & 1)
-          : "memory");
-    }
-#endif
-  }
-
- private:
-  [[maybe_unused]] std::uint64_t state_;
-};
 
 }  // namespace eaves::cuda

@@ -1,6 +1,7 @@
 // matmul_softmax in one pass, for rows that a block or a cluster can hold. Each warp keeps its columns of b in
 // registers while the rows of a stream past, a few at a time, and the warps exchange only the rows' totals.
 
+#include "cuda/device/mailbox.cuh"
 #include "cuda/device/mma.cuh"
 #include "cuda/matmul_softmax/matmul_softmax.cuh"
 #include "cuda/matmul_softmax/weights.cuh"
@@ -128,16 +129,12 @@ class RowExchange {
 
  public:
   /// Two sets of slots take turns, so that one barrier a call is enough.
-  static constexpr int kSharedBytes = 2 * (kFloats * sizeof(float) + sizeof(Mailbox));
+  static constexpr int kSharedBytes = 2 * kFloats * sizeof(float) + sizeof(Mailbox);
 
   EAVES_DEVICE explicit RowExchange(int cluster)
       : cluster_(cluster), rank_(static_cast<int>(blockIdx.x) % cluster) {
     if (cluster > 1) {
-      // Two instructions, because compute-sanitizer sizes its table of barriers by counting them.
-      if (thread_index() == 0) {
-        mailbox(0).open();
-        mailbox(1).open();
-      }
+      if (thread_index() == 0) mailbox().open();
       cluster_sync();
     }
     __syncthreads();
@@ -173,16 +170,16 @@ class RowExchange {
     if (const int to = quarter * warps + warp_index(); to < cluster_) {
 #pragma unroll
       for (int r = 0; r < Rows; r += 2)
-        mailbox(turn).send(slots + rank_ * kWarpFloats + r, to, values[r], values[r + 1]);
+        mailbox().send(turn, slots + rank_ * kWarpFloats + r, to, std::array{values[r], values[r + 1]});
     }
-    mailbox(turn).receive(cluster_ * kWarpFloats * kWidth<float>, turn >> 1);
+    mailbox().receive(turn, cluster_ * kWarpFloats * kWidth<float>);
     gather(slots, cluster_);
     return values;
   }
 
  private:
-  static EAVES_DEVICE Mailbox& mailbox(int turn) {
-    return reinterpret_cast<Mailbox*>(dynamic_shared() + 2 * kFloats * sizeof(float))[turn & 1];
+  static EAVES_DEVICE Mailbox& mailbox() {
+    return *reinterpret_cast<Mailbox*>(dynamic_shared() + 2 * kFloats * sizeof(float));
   }
 
   int cluster_;

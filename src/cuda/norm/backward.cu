@@ -36,9 +36,6 @@ struct NormBackward : RowOp<C> {
   static constexpr unsigned kWritten = 1 << kDx;
   static constexpr unsigned kShared = 1 << kWeight;
   static_assert((kRead & kShared) == kShared);
-  static constexpr int kRunBytes = 64;
-  static constexpr int kChunk = RowOp<C>::kChunk / 2;
-  static constexpr bool kShortRows = false;
   NormConstants<C> constants;
   C weight_offset;
 
@@ -57,8 +54,9 @@ struct NormBackward : RowOp<C> {
   }
 
   template <class Chunk>
-  EAVES_DEVICE void weigh(const Chunk& chunk, Chunk::Values& dy) const {
-    chunk.visit_prepared(kWeight, *this, [&](int k, C weight) { dy[k] *= weight; });
+  static EAVES_DEVICE void weigh(const Chunk& chunk, Chunk::Values& dy) {
+    const auto weights = chunk.read(kWeight);
+    chunk.each([&](int k) { dy[k] *= weights[k]; });
   }
 };
 

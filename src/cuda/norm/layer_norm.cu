@@ -12,8 +12,6 @@ struct LayerNorm : NormOp<C> {
   /// Whole chunks would spill. The speed of either is not measured against the other.
   static constexpr int kChunk = RowOp<C>::kChunk / 2;
   static constexpr bool kShortRows = false;
-  /// With 128, bf16 rows of 200 columns reached 74% of a copy, not 95% (H100).
-  static constexpr int kRunBytes = 256;
   static constexpr unsigned kRead = NormOp<C>::kRead | 1 << kBias;
   static constexpr unsigned kShared = NormOp<C>::kShared | 1 << kBias;
   NormConstants<C> constants;

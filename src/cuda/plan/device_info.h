@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace eaves::cuda {
@@ -9,6 +10,9 @@ inline constexpr int kHopper = 90;
 
 /// The bytes that other blocks read before a prefetch to L2 is used. Tuned on an H100.
 inline constexpr int kLookaheadBytes = 3 << 20;
+
+/// The most blocks of a cluster, on any GPU.
+inline constexpr int kLargestCluster = 16;
 
 /// What a plan may assume of the GPU and of the code that was built for it.
 struct DeviceInfo {
@@ -24,6 +28,14 @@ struct DeviceInfo {
   int bandwidth;
   /// A Hopper GPU that runs Hopper's code. Later ones, which can compile its PTX, have no warpgroup products.
   bool runs_sm_90a = false;
+  /// For each size of cluster, the multiprocessors that it leaves idle, since it cannot span two groups of
+  /// them.
+  std::uint8_t stranded[kLargestCluster + 1] = {};
+
+  /// The clusters that run at once, if each block fills a multiprocessor.
+  [[nodiscard]] constexpr int resident_clusters(int blocks) const {
+    return std::max(1, (multiprocessors - stranded[blocks]) / blocks);
+  }
 
   /// Without these, kernels also have no dependent launch, and cooperative grids stand in for clusters.
   [[nodiscard]] constexpr bool has_hopper_features() const { return architecture >= kHopper; }

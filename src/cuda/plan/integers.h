@@ -30,6 +30,11 @@ constexpr T round_up(T value, std::type_identity_t<T> step) {
   return ceil_div(value, step) * step;
 }
 
+/// A count of remaining elements, cut to what fits an int.
+constexpr int at_most(int64_t count, int limit) {
+  return static_cast<int>(std::clamp<int64_t>(count, 0, limit));
+}
+
 /// The least power of two that reaches `value`, kept within [low, high].
 constexpr int power_of_two(int64_t value, int low, int high) {
   return 1 << bits_of(static_cast<unsigned>(std::max<int64_t>(1, std::clamp<int64_t>(value, low, high)) - 1));

@@ -75,18 +75,34 @@ void allow_shared_bytes(const void* kernel, int bytes) {
         "reserve shared memory");
 }
 
-/// For blocks that each fill a multiprocessor. It is smaller on a partitioned GPU.
-int largest_cluster(int shared_bytes) {
+cudaLaunchAttribute cluster_of(int blocks) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  return cluster;
+}
+
+/// For blocks that each fill a multiprocessor. Clusters are smaller on a partitioned GPU.
+void describe_clusters(DeviceInfo& info) {
   const auto* kernel = reinterpret_cast<const void*>(probe);
   allow_large_clusters(kernel);
-  allow_shared_bytes(kernel, shared_bytes);
+  allow_shared_bytes(kernel, info.max_shared_bytes);
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(2 * kPortableCluster);
+  config.gridDim = dim3(kLargestCluster);
   config.blockDim = dim3(kMaxThreads);
-  config.dynamicSmemBytes = shared_bytes;
-  int blocks = 1;
-  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "describe the device");
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(blocks, 1, 2 * kPortableCluster))));
+  config.dynamicSmemBytes = info.max_shared_bytes;
+  int largest = 1;
+  check(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config), "describe the device");
+  info.max_cluster = static_cast<int>(std::bit_floor<unsigned>(std::clamp(largest, 1, kLargestCluster)));
+  for (int blocks = 2; blocks <= info.max_cluster; ++blocks) {
+    cudaLaunchAttribute cluster = cluster_of(blocks);
+    config.gridDim = dim3(blocks);
+    config.attrs = &cluster;
+    config.numAttrs = 1;
+    int clusters = 0;
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "describe the device");
+    info.stranded[blocks] = static_cast<std::uint8_t>(std::max(0, info.multiprocessors - clusters * blocks));
+  }
 }
 
 DeviceInfo describe(int device) {
@@ -105,14 +121,15 @@ DeviceInfo describe(int device) {
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes;
   const std::int64_t kilohertz = attribute(cudaDevAttrMemoryClockRate, device);
   const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
-          .max_shared_bytes = shared_bytes,
-          .max_threads = kMaxThreads,
-          .max_cluster =
-              hopper && attribute(cudaDevAttrClusterLaunch, device) != 0 ? largest_cluster(shared_bytes) : 1,
-          .architecture = built.ptxVersion,
-          .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000),
-          .runs_sm_90a = hopper && capability(device) == kHopper};
+  DeviceInfo info{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
+                  .max_shared_bytes = shared_bytes,
+                  .max_threads = kMaxThreads,
+                  .max_cluster = 1,
+                  .architecture = built.ptxVersion,
+                  .bandwidth = static_cast<int>(2 * kilohertz * bus_bytes / 1000000),
+                  .runs_sm_90a = hopper && capability(device) == kHopper};
+  if (hopper && attribute(cudaDevAttrClusterLaunch, device) != 0) describe_clusters(info);
+  return info;
 }
 
 cudaMemPool_t make_pool(int device) {
@@ -227,9 +244,7 @@ void launch_kernel(const void* kernel, const Grid& grid, const Queue& queue, con
     at_once.val.cooperative = 1;
   } else if (grid.cluster > 1) {
     if (grid.cluster > kPortableCluster) allow_large_clusters(kernel);
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    attributes[config.numAttrs++] = cluster_of(grid.cluster);
   }
   void* parameters[] = {const_cast<void*>(args)};
   check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");

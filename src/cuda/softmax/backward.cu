@@ -12,9 +12,9 @@ struct SoftmaxBackward : RowOp<C> {
   using Row = C;
   static constexpr unsigned kRead = 1 << kY | 1 << kDy;
   static constexpr unsigned kWritten = 1 << kOut;
-  /// No row fills so much, so 16-bit rows are staged. Held, they read dy twice, and 4096 columns reached 88% of
-  /// a copy instead of 100% (H100).
-  static constexpr int kLeastFill = 101;
+  static constexpr bool kReadsAgain = true;
+  /// Large jobs are staged, where 768 columns reached 90% of a copy in short runs, and 97% in long ones (H200).
+  static constexpr int kLeastFill = 100;
   C scale;
 
   static EAVES_DEVICE Row begin(const RowPlace& /*place*/) { return 0; }

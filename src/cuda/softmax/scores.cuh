@@ -34,6 +34,9 @@ struct ScoresOp : RowOp<C> {
   template <class Chunk>
   [[nodiscard]] EAVES_DEVICE Chunk::Values read(const Chunk& chunk) const {
     auto scores = chunk.read(kX);
+    // One branch where there would be three, each of which stalls the fetching of instructions.
+    if (scores.size() > kQuad && opaque(int{scale == 1 && !chunk.has(kMask)}) != 0 && chunk.is_whole())
+      return scores;
     if (scale != 1) chunk.each([&](int k) { scores[k] *= scale; });
     if (chunk.has(kMask)) {
       chunk.template visit<true>(kMask, [&]<class M>(int k, M mask) {

@@ -15,14 +15,17 @@ struct Form {
   static constexpr bool kKnown = !std::is_void_v<T>;
   static constexpr bool kAligned = Aligned;
   static constexpr bool kHeld = false;
+  /// Whether teams are known to be whole warps.
+  static constexpr bool kWholeWarps = false;
   /// The operands that are known to be absent, a bit each.
   static constexpr unsigned kAbsent = 0;
 };
 
 /// The first operand is T in registers. The others are aligned in global memory, and T, f32 or boolean.
-template <class T, unsigned Absent>
+template <class T, unsigned Absent, bool WholeWarps>
 struct HeldForm : Form<T, true> {
   static constexpr bool kHeld = true;
+  static constexpr bool kWholeWarps = WholeWarps;
   static constexpr unsigned kAbsent = Absent;
 };
 
@@ -80,19 +83,14 @@ class Chunk {
     return values;
   }
 
-  /// visit() of an operand of kShared, through the operation's prepare(). It may be absent.
-  template <class Op, class Body>
-  EAVES_DEVICE void visit_prepared(int array, const Op& op, Body body) const {
-    if (has(array)) {
-      visit(array, [&](int k, C value) { body(k, op.prepare(true, value)); });
-    } else {
-      each([&](int k) { body(k, op.prepare(false, 0)); });
-    }
+  /// Whether each() gives only columns that count.
+  [[nodiscard]] EAVES_DEVICE bool is_whole() const {
+    return Form::kHeld ? visible_ >= K : visible_ >= count_ && (Form::kAligned || count_ % kQuad == 0);
   }
 
   /// Puts `fill` for the columns that the chunk lacks, and for hidden ones, which hold anything.
   EAVES_DEVICE void hide(Values& values, C fill) const {
-    if (Form::kHeld ? visible_ >= K : visible_ >= count_ && (Form::kAligned || count_ % kQuad == 0)) return;
+    if (is_whole()) return;
     each([&](int k) { values[k] = k < visible_ ? values[k] : fill; });
   }
 
@@ -117,25 +115,6 @@ class Chunk {
           store_some(address, narrow_quad<T>(values, k), 0, count_ - k);
         }
       });
-    });
-  }
-
-  /// Replaces each column's sum by added(k, sum), in an operand of kSummed. It may be absent.
-  template <class Added>
-  EAVES_DEVICE void accumulate(int array, Added added) const {
-    if (!has(array)) return;
-    each_quad_of<C>(array, [&](auto aligned, int k, C* sums) {
-      if constexpr (aligned) {
-        auto quad = widen(load<C, kQuad>(sums));
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) quad[i] = added(k + i, quad[i]);
-        store(sums, narrow<C>(quad));
-      } else {
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) {
-          if (k + i < count_) sums[i] = added(k + i, sums[i]);
-        }
-      }
     });
   }
 
@@ -170,7 +149,7 @@ class Chunk {
     const auto walk = [&](auto aligned) {
       T* address = reinterpret_cast<T*>(rows_[array]) + first_;
       each_quad([&](int k) {
-        body(aligned, k, address + k / kQuad * (Form::kHeld ? kQuad * kWarp : launch_.quad_step));
+        body(aligned, k, address + k / kQuad * (Form::kWholeWarps ? kQuad * kWarp : launch_.quad_step));
       });
     };
     if constexpr (Form::kKnown) {

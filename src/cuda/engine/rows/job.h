@@ -51,6 +51,7 @@ struct RowTraits {
   bool short_rows = true;
   int held_bytes = 0;
   bool holds_f32 = true;
+  bool reads_again = false;
   int least_fill = 0;
 };
 

@@ -82,6 +82,13 @@ EAVES_DEVICE void move_spans(const RowLaunch& launch, int array) {
         }
       }
     }
+    if (staging.bulk) {
+      if (member != 0 || end <= begin) continue;
+      const int bytes = (end - begin + kPackBytes - 1) & -kPackBytes;
+      Load ? Tile::of_block().loads.start(shared + begin, memory + begin, bytes)
+           : store_bulk(memory + begin, shared + begin, bytes);
+      continue;
+    }
     begin += member * kPackBytes;
     move_packs<Load>(memory + begin, step, shared + begin, step, end - begin, step);
   }
@@ -170,7 +177,7 @@ EAVES_DEVICE void move_strided(const RowLaunch& launch, unsigned operands) {
   }
 }
 
-/// `Operands` has a bit for each that the operation reads, or writes. Loads are complete after wait_copies().
+/// `Operands` has a bit for each that the operation reads, or writes. Loads are complete after await_tile().
 template <bool Load, unsigned Operands>
 EAVES_DEVICE void move_tile(const RowLaunch& launch, unsigned wanted = Operands) {
 #pragma unroll
@@ -181,41 +188,19 @@ EAVES_DEVICE void move_tile(const RowLaunch& launch, unsigned wanted = Operands)
   move_strided<Load>(launch, Operands & wanted & launch.strided);
 }
 
-/// Calls body(array, sums, pitch) for each operand of `Summed` that is present.
-template <class C, unsigned Summed, class Body>
-EAVES_DEVICE void each_sum(const RowLaunch& launch, Body body) {
-#pragma unroll
-  for (int array = 0; array < kMaxRowOperands; ++array) {
-    if ((Summed >> array & 1) == 0 || launch.operands[array].mover == Mover::absent) continue;
-    body(array, reinterpret_cast<C*>(dynamic_shared() + launch.operands[array].offset),
-         launch.operands[array].pitch / kWidth<C>);
-  }
+EAVES_DEVICE void await_tile(const RowLaunch& launch) {
+  wait_copies();
+  __syncthreads();
+  if (launch.bulk != 0) Tile::of_block().loads.wait();
 }
 
-template <class C, unsigned Summed>
-EAVES_DEVICE void clear_sums(const RowLaunch& launch) {
-  each_sum<C, Summed>(launch, [&](int /*array*/, C* sums, int pitch) {
-#pragma unroll 1
-    for (int i = thread_index() * kLanes<C>; i < launch.sum_rows * pitch; i += block_threads() * kLanes<C>) {
-      store(sums + i, Pack<C>{});
-    }
-  });
-}
-
-/// Writes the block's part of one row of partial sums.
-template <class C, unsigned Summed>
-EAVES_DEVICE void store_sums(const RowLaunch& launch, int64_t first_column, int columns) {
-  const auto [row, slice] = launch.slice_count.divide(static_cast<int>(block_index()));
-  each_sum<C, Summed>(launch, [&](int array, const C* sums, int pitch) {
-    C* partials = reinterpret_cast<C*>(launch.data[array]) + row * launch.columns + first_column;
-#pragma unroll 1
-    for (int column = thread_index(); column < columns; column += block_threads()) {
-      C sum = sums[column];
-#pragma unroll 1
-      for (int r = 1; r < launch.sum_rows; ++r) sum += sums[r * pitch + column];
-      partials[column] = sum;
-    }
-  });
+template <unsigned Operands>
+EAVES_DEVICE void store_tile(const RowLaunch& launch) {
+  const bool bulk = (launch.bulk & Operands) != 0;
+  if (bulk) offer_to_bulk_stores();
+  __syncthreads();
+  move_tile<false, Operands>(launch);
+  if (bulk) finish_bulk_stores();
 }
 
 }  // namespace eaves::cuda

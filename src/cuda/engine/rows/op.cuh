@@ -5,7 +5,7 @@
 //   kRead, kWritten                   a bit for each operand that it reads, and that it writes
 //   kSummed                           and for each that is one row, the sum of what write() accumulates in it
 //   kShared                           for each that it reads and that is one row, as a weight is
-//   prepare(present, element)         with kSummed, what it wants of those, which may be worked out just once
+//   prepare(present, element)         with kSummed, what read() gives of those, which is worked out just once
 //   State                             what is reduced: see engine/reduce/states.cuh
 //   Row                               what is known of a row: begin() starts it, and conclude() adds to it
 //   read(chunk)                       a few columns, in whatever form the next two steps want them
@@ -52,11 +52,13 @@ struct RowOp {
   /// Light arithmetic has the registers to hold longer runs of 16-bit elements than kHeldColumns, in a
   /// job that reads nothing but its first operand and kShared. Such light jobs get kernels of their own.
   static constexpr int kHeldBytes = 0;
-  /// A row that fills under so many percent of its warps' held columns takes runs of kRunBytes instead. On an
-  /// H100 that took bf16 layer_norm of 1152 columns from 70% of a copy to 96%.
+  /// A row that fills under so many percent of its teams' held columns takes runs of kRunBytes instead. On an
+  /// H100 that took bf16 layer_norm of 1152 columns from 70% of a copy to over 90%.
   static constexpr int kLeastFill = 75;
   /// Heavy arithmetic has no registers for a run of f32, which is then staged.
   static constexpr bool kHoldsF32 = true;
+  /// Whether measure() and write() both read an operand that is neither shared nor a part of what read() gives.
+  static constexpr bool kReadsAgain = false;
   /// Arithmetic that holds several arrays at once takes smaller chunks, so as not to spill registers.
   static constexpr int kChunk = kChunkBytes / kWidth<C>;
   /// Whether rows of one chunk are common enough to get the thread driver, which is a third of a kernel's code.

@@ -29,22 +29,23 @@ constexpr int kSpreadSegments = 16;
 /// than multiprocessors, and otherwise.
 constexpr int kSparseHeldThreads = 256;
 constexpr int kHeldThreads = 512;
-/// Where the device is full, a row that needs more such blocks is staged if it can be.
-constexpr int kBusyHeldCluster = 8;
-/// Twice the usual lookahead took held rows of 4096 from 179 us to 185, but staged rows of 50257 from 297 to
-/// 294, and it suits clusters too.
+/// Twice the usual lookahead took staged rows of 50257 from 297 us to 294. It cost held clusters 2 points of a
+/// copy, and on an H200 gained them as many.
 constexpr int kLongLookahead = 2 * kLookaheadBytes;
 /// On an H200, prefetching spans of 512 bytes took f32 softmax_partials from 92% of a copy to 59%.
 constexpr int kLeastPrefetch = 2048;
+/// Any team is held up to so many elements for each multiprocessor, where that saves 1 to 2 us of waiting.
+constexpr int64_t kMostSparseElements = 8192;
 /// An operand of up to so many bytes is taken to stay in L2.
 constexpr int kCachedBytes = 8 << 20;
-/// A held row's other operands are read in each pass. With more bytes for each thread, L2 loses them in
-/// between: f32 softmax_backward reached 71% of a copy, and 100% staged.
+/// With more bytes of streams for each thread, holding loses: a masked f32 softmax reached 95% of a copy, and
+/// 99% staged (H200).
 constexpr int kMostStreamedRun = 128;
-/// Rows that are only reduced are read once even when they are split. From so many elements in all, and bytes
-/// in a row, that repays two more launches: logsumexp of 262144 columns went from 77% of a copy to 85%.
+/// Rows that are only reduced are read once even when they are split. From so many elements in all, that repays
+/// two more launches if a cluster would be larger than this: cross_entropy of 200704 columns went from 86% of a
+/// copy to 91%, and of 65536 from 94% to 89%. With fast memory no cluster pays.
 constexpr int kLeastSplit = 1 << 24;
-constexpr int kLeastSplitRow = 16384;
+constexpr int kMostReadingCluster = 4;
 /// The most cooperative blocks that share a row. With 16, f32 softmax of 262144 columns took 563 us, not 453.
 constexpr int kMostCooperating = 32;
 /// With less shared memory, too few staged slices are in flight: softmax of 50257 columns took 650 us where
@@ -54,8 +55,6 @@ constexpr int kLeastCooperativeBytes = 128 << 10;
 constexpr int kMostThreads = 1024;
 /// The shared memory that CUDA keeps for each block.
 constexpr int kReservedBytes = 1024;
-/// The most terms that one running total takes, which bounds its error.
-constexpr int kLongestSum = 1024;
 
 /// The blocks that a multiprocessor is sure to hold.
 int resident_blocks(const Grid& grid, const RowTraits& traits, const DeviceInfo& device) {
@@ -88,11 +87,8 @@ class Planner {
   }
 
   RowPlan plan() {
-    if (can_hold()) {
-      hold();
-    } else {
-      stage();
-    }
+    if (fits_registers()) hold();
+    if (!plan_.held || !reaches_quads() || !holding_pays()) stage();
     const int64_t tiles = rows_ / plan_.band_rows * ceil_div<int64_t>(plan_.band_rows, plan_.tile_rows);
     plan_.tasks = tiles * plan_.slices;
     plan_.grid.cooperative = plan_.driver == RowDriver::cooperative;
@@ -121,19 +117,12 @@ class Planner {
     return traits_.written == 0 ? kBytesPerReadingWarp : kBytesPerWarp;
   }
 
-  [[nodiscard]] bool keeps_sums() const {
-    return std::ranges::any_of(plan_.operands,
-                               [](const Staging& operand) { return operand.mover == Mover::sums; });
-  }
-
-  /// There are no more blocks than can run at once where they wait for each other, or leave sums to be joined.
+  /// Where blocks wait for each other, there are no more than can run at once.
   [[nodiscard]] int64_t tiles_per_block(int64_t tiles) const {
-    if (!keeps_sums() && !plan_.grid.cooperative) return 1;
-    const int64_t at_once = std::max<int64_t>(
-        1, resident_blocks(plan_.grid, traits_, device_) * device_.multiprocessors / plan_.slices);
-    if (plan_.grid.cooperative) return ceil_div(tiles, at_once);
-    const int turns = ceil_div(plan_.tile_rows, plan_.rows_at_once);
-    return std::min<int64_t>(ceil_div(tiles, at_once), ceil_div(kLongestSum, turns));
+    if (!plan_.grid.cooperative) return 1;
+    const int64_t at_once =
+        resident_blocks(plan_.grid, traits_, device_) * device_.multiprocessors / plan_.slices;
+    return ceil_div(tiles, std::max<int64_t>(1, at_once));
   }
 
   /// The widths, added up, of the operands that are read and are too large to stay in L2.
@@ -149,11 +138,15 @@ class Planner {
     return widths;
   }
 
+  [[nodiscard]] bool has_second_stream() const {
+    return !plan_.light && streamed_width() > plan_.operands[0].width;
+  }
+
   [[nodiscard]] int lookahead_bytes() const {
     if (!plan_.held) return kLongLookahead;
     // Two streams already crowd L2: rms_norm with a residual took 275 us with a lookahead, and 259 without.
-    if (streamed_width() > plan_.operands[0].width) return 0;
-    return plan_.slices > 1 ? kLongLookahead : kLookaheadBytes;
+    if (has_second_stream()) return 0;
+    return plan_.slices > 1 && device_.has_fast_memory() ? kLongLookahead : kLookaheadBytes;
   }
 
   void look_ahead() {
@@ -167,9 +160,7 @@ class Planner {
                             : staging.contiguous || staging.pitch >= kLeastPrefetch;
       if (pays && !job_.ragged) plan_.prefetched |= 1U << array;
     }
-    plan_.blocks_ahead = plan_.grid.blocks < plan_.tasks
-                             ? plan_.grid.blocks
-                             : ceil_div<int64_t>(lookahead_bytes(), std::max<int64_t>(1, tile_bytes));
+    plan_.blocks_ahead = ceil_div<int64_t>(lookahead_bytes(), std::max<int64_t>(1, tile_bytes));
     plan_.rows_ahead = ceil_div(plan_.blocks_ahead, plan_.slices) * plan_.tile_rows;
     if (plan_.blocks_ahead == 0 || plan_.blocks_ahead >= plan_.tasks) plan_.prefetched = 0;
   }
@@ -186,30 +177,34 @@ class Planner {
     return device_.has_hopper_features() && slice * streamed_width() > device_.pooled_shared_bytes() / 2;
   }
 
-  [[nodiscard]] bool can_hold() {
+  /// Whether registers have room for the tree's runs.
+  [[nodiscard]] bool fits_registers() const {
     const RowTree& tree = plan_.tree;
     const DType type = job_.operands[0].type;
-    shape(1, tree.segments, true);
+    return traits_.compute_width == sizeof(float) && (type != DType::f32 || traits_.holds_f32) &&
+           tree.interleaved && tree.run <= held_columns(plan_.light ? traits_.held_bytes : 0, size_of(type)) &&
+           tree.segments <= (tree.lanes == kWarp ? most_held_segments() : 1);
+  }
+
+  /// Whether the layouts let threads access their own quads. Only the first operand's may be unaligned.
+  [[nodiscard]] bool reaches_quads() const {
+    const Staging& first = plan_.operands[0];
     const auto is_plain = [&](const Staging& of) {
       return of.mover == Mover::absent ||
              (of.mover == Mover::spans && of.aligned_quads &&
-              (of.type == type || of.type == DType::f32 || of.type == DType::boolean));
+              (of.type == first.type || of.type == DType::f32 || of.type == DType::boolean));
     };
-    const Staging& first = plan_.operands[0];
-    const bool loads =
-        first.mover == Mover::spans && tree.interleaved && (first.aligned_quads || (traits_.written & 1) == 0);
-    const bool fits = (type != DType::f32 || traits_.holds_f32) && tree.lanes == kWarp &&
-                      tree.run <= held_columns(plan_.light ? traits_.held_bytes : 0, size_of(type)) &&
-                      tree.segments <= most_held_segments();
-    // f32 softmax of 262144 columns took 388 us, and 380 staged; logsumexp reached 77% of a copy, and 95%
-    // split.
-    const bool crowded = read_ == 1 && tree.run <= kHeldColumns && traits_.reductions > 0 &&
-                         device_.has_hopper_features() &&
-                         tree.segments * kWarp > kBusyHeldCluster * scaled(kHeldThreads) &&
-                         rows_ * kBusyHeldCluster >= 4 * device_.multiprocessors;
-    return traits_.compute_width == sizeof(float) && traits_.summed == 0 && loads && fits && !crowded &&
-           std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain) &&
-           (tree.run * streamed_width() <= kMostStreamedRun || outgrows_staging());
+    return first.mover == Mover::spans && (first.aligned_quads || (traits_.written & 1) == 0) &&
+           std::ranges::all_of(std::span(plan_.operands).subspan(1), is_plain);
+  }
+
+  [[nodiscard]] bool holding_pays() const {
+    // L2 loses a stream between two passes: softmax_backward reached 86% of a copy, and 98% staged.
+    if (has_second_stream() && (traits_.reads_again || plan_.tree.run * streamed_width() > kMostStreamedRun))
+      return outgrows_staging();
+    const int least_lanes = plan_.operands[0].aligned_quads ? least_held_lanes(traits_) : kWarp;
+    return plan_.tree.lanes >= least_lanes ||
+           rows_ * job_.columns <= kMostSparseElements * device_.multiprocessors;
   }
 
   void hold() {
@@ -222,14 +217,18 @@ class Planner {
       // A norm of 32768 columns reached 99% of a copy in one block, and 95% in two.
       return threads > scaled(kHeldThreads) && (slices > 1 || !plan_.light);
     };
-    while (traits_.reductions > 0 && slices < most_sharing_ && wants_more_blocks()) slices *= 2;
+    while (traits_.reductions > 0 && slices < std::min<int64_t>(most_sharing_, segments) && wants_more_blocks())
+      slices *= 2;
     // A full device is best served by blocks that fill a multiprocessor between them.
     if (traits_.reductions > 0 && slices > 2 && !cooperates_ && rows_ * slices >= 4 * device_.multiprocessors)
       slices = ceil_div<int64_t>(segments, power_of_two(ceil_div(segments, slices), 1, most_threads() / kWarp));
     plan_.held = true;
     plan_.row_teams = static_cast<int>(ceil_div(segments, slices));
     const int row_threads = plan_.row_teams * plan_.tree.lanes;
-    plan_.rows_at_once = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
+    // Few rows are spread over the multiprocessors, in whole warps.
+    const int most_rows = slices > 1 ? 1 : std::max(1, kBlockThreads / row_threads);
+    plan_.rows_at_once = round_up(at_most(ceil_div<int64_t>(rows_, device_.multiprocessors), most_rows),
+                                  kWarp / plan_.tree.lanes);
     plan_.grid.threads = plan_.rows_at_once * row_threads;
     shape(plan_.rows_at_once, slices, traits_.reductions == 0);
     // Only a block that is alone gains. On a full H100, layer_norm took 205 us instead of 187.
@@ -238,16 +237,19 @@ class Planner {
   }
 
   void stage() {
+    plan_.held = plan_.warms = false;
+    plan_.row_teams = plan_.rows_at_once = 0;
     const int64_t segments = plan_.tree.segments;
     const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
                        (try_sharing_weights() || try_staging(2 * kSectorBytes, scaled(slice_bytes())) ||
                         try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
     const bool splits_freely =
-        traits_.written == 0 && traits_.reductions == 1 && rows_ * job_.columns >= kLeastSplit &&
-        (across_width_ != 0 || job_.columns * size_of(job_.operands[0].type) >= kLeastSplitRow);
-    if (!whole || (splits_freely && plan_.slices > 1)) cut_into_slices();
+        traits_.written == 0 && traits_.reductions == 1 && rows_ * job_.columns >= kLeastSplit;
+    if (!whole || (splits_freely &&
+                   plan_.slices > (across_width_ != 0 || device_.has_fast_memory() ? 1 : kMostReadingCluster)))
+      cut_into_slices();
     assign_threads();
-    form_crews(job_, plan_);
+    form_crews(job_, device_, plan_);
   }
 
   /// The rows that a tile needs for an operand that runs along them to be moved in runs of so many bytes.
@@ -327,7 +329,7 @@ class Planner {
     int widths = 0;
     for (const Staging& operand : plan_.operands) {
       const bool replaces_first = &operand != plan_.operands && operand.offset == plan_.operands[0].offset;
-      if (operand.pitch != 0 && !replaces_first && operand.mover != Mover::sums) widths += operand.width;
+      if (operand.pitch != 0 && !replaces_first) widths += operand.width;
     }
     const RowTree& tree = plan_.tree;
     const int64_t run = ceil_div(job_.columns, tree.segments * tree.lanes);
@@ -344,8 +346,7 @@ class Planner {
     // A skewed tile is computed in whole groups of four rows, so that each turn lies a fixed distance on.
     const int group = across_width_ != 0 ? kQuad : 1;
     const int most_teams = lanes < kWarp ? 1 : std::max(1, most_threads() / kWarp / group);
-    // Threads that take several rows in turn, and not several segments, need fewer sums.
-    const int teams = std::min(most_teams, keeps_sums() ? segments : ceil_div(segments, runs));
+    const int teams = std::min(most_teams, ceil_div(segments, runs));
     plan_.row_teams = ceil_div(segments, ceil_div(segments, teams));
     const int row_threads = plan_.row_teams * lanes;
     const int turns = std::max(1, runs / ceil_div(segments, plan_.row_teams));
@@ -379,13 +380,16 @@ class Planner {
 
 RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& device) {
   // An empty row still has statistics, and only the teams' drivers can do without a column.
-  RowJob planned = job;
-  if (job.columns == 0) planned.columns = kWarp;
-  const RowPlan plan = Planner(planned, traits, device, false).plan();
-  if (device.has_hopper_features() || traits.reductions == 0 || traits.summed != 0) return plan;
+  if (job.columns == 0) {
+    RowJob padded = job;
+    padded.columns = kWarp;
+    return plan_rows(padded, traits, device);
+  }
+  const RowPlan plan = Planner(job, traits, device, false).plan();
+  if (device.has_hopper_features() || traits.reductions == 0) return plan;
   // Cooperation costs a second launch, to clear counters. It pays where rows would be read twice.
   if (plan.driver != RowDriver::split) return plan;
-  const RowPlan shared = Planner(planned, traits, device, true).plan();
+  const RowPlan shared = Planner(job, traits, device, true).plan();
   return shared.held || device.max_shared_bytes >= kLeastCooperativeBytes / (kMostThreads / device.max_threads)
              ? shared
              : plan;

@@ -14,6 +14,9 @@ namespace eaves::cuda {
 /// Shared memory begins with where the tile lies.
 inline constexpr int kTileHeaderBytes = 256;
 
+/// In a cluster, its Mailbox lies just before the states.
+inline constexpr int kMailboxBytes = 16;
+
 /// Columns are then counted in an int.
 inline constexpr int kLongestHeldRow = 1 << 30;
 
@@ -51,6 +54,8 @@ struct Staging {
   bool along_rows;
   /// Spans are short and alike, so a thread keeps to its columns and goes down the rows.
   bool downwards;
+  /// One thread of a crew copies the whole packs of a span.
+  bool bulk;
   int width;
   /// Row r starts at offset + r * pitch + r / 4 * skew, plus the misalignment of a first span.
   /// The pitch is 0 for a row that is broadcast.
@@ -89,8 +94,6 @@ struct RowPlan {
   int rows_at_once;
   /// Where the segments' states are exchanged in shared memory.
   int states_offset;
-  /// Rows that are computed side by side add to separate sums of columns. There are so many sets.
-  int sum_rows;
   Staging operands[kMaxRowOperands];
   /// The slices of all tiles. A block takes one, unless it keeps sums or is cooperative: then it takes every
   /// grid.blocks-th.

@@ -47,18 +47,35 @@ EAVES_DEVICE Value either(bool first, Value a, Value b) {
 template <class T>
 EAVES_DEVICE Pack<T, kQuad> straddling(Pack<T, kQuad> low, Pack<T, kQuad> high, int shift) {
   constexpr int kWords = Pack<T, kQuad>::kWords;
-  uint32_t words[kWords + 1];
+  // The words of an element, or one.
+  constexpr int kStep = ceil_div(kWords, kQuad);
+  uint32_t words[kWords + kStep];
 #pragma unroll
-  for (int w = 0; w <= kWords; ++w) {
+  for (int w = 0; w < kWords + kStep; ++w) {
     const auto word = [&](int i) { return i < kWords ? low.word[i] : high.word[i - kWords]; };
     words[w] = either((shift & 2) != 0, word(w + kWords / 2), word(w));
   }
 #pragma unroll
   for (int w = 0; w < kWords; ++w) {
     const uint32_t pair = __funnelshift_r(words[w], words[w + 1], 16 * shift);
-    low.word[w] = kWidth<T> == 2 ? pair : either((shift & 1) != 0, words[w + 1], words[w]);
+    low.word[w] = kWidth<T> == 2 ? pair : either((shift & 1) != 0, words[w + kStep], words[w]);
   }
   return low;
+}
+
+/// To global memory, or to `Shared`. A quad of f64 takes two stores.
+template <bool Shared = false, class T>
+EAVES_DEVICE void store_quad_if(bool wanted, T* address, const Pack<T, kQuad>& quad) {
+  constexpr int kAtOnce = std::min(kQuad, kLanes<T>);
+  const auto parts = std::bit_cast<std::array<Pack<T, kAtOnce>, kQuad / kAtOnce>>(quad);
+#pragma unroll
+  for (int i = 0; i < kQuad; i += kAtOnce) {
+    if constexpr (Shared) {
+      store_shared_if(wanted, address + i, parts[i / kAtOnce].word);
+    } else {
+      store_global_if(wanted, address + i, parts[i / kAtOnce].word);
+    }
+  }
 }
 
 /// Loading and finishing are separate steps, so that one row can be on its way while another is computed.
@@ -136,11 +153,11 @@ class QuadStorer {
 
   EAVES_DEVICE void put(int q, Quad quad) {
     if constexpr (Aligned) {
-      store_global_if(q < whole_, walk_.quad(aligned_, q), quad.word);
+      store_quad_if(q < whole_, walk_.quad(aligned_, q), quad);
     } else {
       const Quad stored = realigned(quad);
       const bool is_head = q == 0 && walk_.member == 0;
-      store_global_if(q < whole_ && !is_head, walk_.quad(aligned_, q), stored.word);
+      store_quad_if(q < whole_ && !is_head, walk_.quad(aligned_, q), stored);
       if (is_head) store_some(aligned_, stored, lag_, end_);
       tail_ = either(q - 1 < whole_, stored, tail_);
     }

@@ -3,7 +3,7 @@
 // The kernel that takes any job. It stages a tile of rows in shared memory, computes there, and writes the tile
 // out.
 
-#include "cuda/engine/rows/cooperative.cuh"
+#include "cuda/engine/rows/exchange.cuh"
 #include "cuda/engine/rows/movers.cuh"
 
 namespace eaves::cuda {
@@ -51,16 +51,17 @@ class TileWork {
     locate(first_row);
     // Every loop is bounded by the launch's own numbers, so that its counter stays out of the threads'
     // registers.
-    int turn = 0;
 #pragma unroll 1
     do {
-      const bool exists = turn + first_row < tile.rows;
+      const int row = done_ + first_row;
+      const bool exists = row < tile.rows;
       columns_ = exists ? tile.columns : 0;
-      visible_ = exists && launch_.ragged ? Tile::visible()[turn + first_row] : columns_;
-      compute_row({launch_, Tile::of_block().place, exists ? turn + first_row : 0,
-                   exists && first_column_ == 0 && tile.slice == 0});
+      visible_ = exists && launch_.ragged ? Tile::visible()[row] : columns_;
+      compute_row(
+          {launch_, Tile::of_block().place, exists ? row : 0, exists && first_column_ == 0 && tile.slice == 0});
       next_turn();
-    } while ((turn += launch_.rows_at_once) < launch_.tile_rows);
+      exchanges_ += Op::kReductions;
+    } while ((done_ += launch_.rows_at_once) < launch_.tile_rows);
   }
 
  private:
@@ -167,7 +168,7 @@ class TileWork {
     }
 #pragma unroll 1
     for (int block = member(); block < launch_.grid.cluster; block += launch_.tree.lanes) {
-      *in_cluster_block(own + earlier, block) = state;
+      mailbox(launch_).send(exchanges_ + round, own + earlier, block, state);
     }
   }
 
@@ -177,7 +178,8 @@ class TileWork {
       return lane_share(exchanged_states(args_, place, round), launch_.segments, member(), launch_.tree.lanes);
     }
     if (launch_.grid.cluster > 1) {
-      cluster_sync();
+      const int rows = at_most(Tile::of_block().place.rows - done_, launch_.rows_at_once);
+      mailbox(launch_).receive(exchanges_ + round, rows * launch_.segments * kWidth<State>);
     } else {
       __syncthreads();
     }
@@ -189,6 +191,9 @@ class TileWork {
   const RowLaunch& launch_;
   /// Where the current row starts in each operand.
   std::byte* rows_[kOperands];
+  /// The tile's rows before this turn, and their exchanges of states.
+  int done_ = 0;
+  int exchanges_ = 0;
   int team_ = 0;
   int first_column_ = 0;
   /// Of the current row, within the tile.
@@ -210,8 +215,7 @@ EAVES_DEVICE void compute_tile(const RowArgs<Op>& args) {
       return as(Form<void>{}).template by_threads<kQuad>();
     }
   }
-  // sum_rows takes the usual jobs of an operation that sums columns.
-  if constexpr (std::is_same_v<typename Op::C, float> && Op::kSummed == 0) {
+  if constexpr (std::is_same_v<typename Op::C, float>) {
     if (launch.all_aligned) {
       if (launch.all_of(DType::bf16)) return as(Form<bf16, true>{}).by_teams();
       if (launch.all_of(DType::f16)) return as(Form<f16, true>{}).by_teams();
@@ -227,8 +231,7 @@ EAVES_DEVICE void compute_tile(const RowArgs<Op>& args) {
 template <class Op>
 EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
   const RowLaunch& launch = args.launch;
-  // A block must be running, and done with its last tile, before another may write to its shared memory.
-  if (launch.driver == RowDriver::cluster) cluster_arrive();
+  if (launch.driver == RowDriver::cluster) open_mailbox(launch);
   if (const int array = opaque(thread_index()); array < kOperandsOf<Op>) locate_tile(launch, task, array);
   __syncthreads();
   if (is_first) begin_kernel();
@@ -246,16 +249,14 @@ EAVES_DEVICE void run_task(const RowArgs<Op>& args, int task, bool is_first) {
   if (launch.prefetched != 0 && thread_index() >= block_threads() - kWarp) {
     prefetch_later_tile(launch, task, opaque(thread_index()) & (kWarp - 1));
   }
-  wait_copies();
-  __syncthreads();
+  await_tile(launch);
   if (launch.driver == RowDriver::cluster) cluster_wait();
 
   compute_tile(args);
 
   if constexpr (Op::kWritten != 0) {
     if (launch.driver == RowDriver::split && args.known_rounds < Op::kReductions) return;
-    __syncthreads();
-    move_tile<false, Op::kWritten>(launch);
+    store_tile<Op::kWritten>(launch);
   }
 }
 
@@ -263,17 +264,14 @@ template <class Op>
 __global__ void __launch_bounds__(resident_row_threads(kWidth<typename Op::C>, kArchitecture), 1)
     stage_rows(const __grid_constant__ RowArgs<Op> args) {
   admit_next_kernel();
-  if constexpr (Op::kSummed == 0 && kArchitecture >= kHopper) {
+  if constexpr (kArchitecture >= kHopper) {
     run_task(args, static_cast<int>(block_index()), true);
   } else {
-    clear_sums<typename Op::C, Op::kSummed>(args.launch);
 #pragma unroll 1
     for (unsigned task = blockIdx.x; task < args.launch.tasks; task += gridDim.x) {
       run_task(args, static_cast<int>(task), task == blockIdx.x);
       __syncthreads();
     }
-    const Tile::Place tile = Tile::of_block().place;
-    store_sums<typename Op::C, Op::kSummed>(args.launch, tile.first_column, tile.columns);
   }
 }
 

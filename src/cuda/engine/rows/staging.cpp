@@ -3,6 +3,10 @@
 namespace eaves::cuda {
 namespace {
 
+/// On an H200, bulk copies took softmax of 197 columns from 73% of a copy to 82%. Each has a long start: with
+/// spans of 2 KB, a transposed softmax fell from 76% to 70%.
+constexpr int kLeastBulkBytes = 4096;
+
 /// An operand's strides between rows, ORed together in bytes: their low bits tell what all are multiples of.
 int64_t stride_bits(const RowJob& job, int array, int axes) {
   int64_t bits = 0;
@@ -73,15 +77,6 @@ Staging staging_of(const RowJob& job, int array, const RowPlan& plan, bool skewe
   return staging;
 }
 
-Staging staging_of_sums(const RowPlan& plan, int64_t columns, int width) {
-  Staging staging{};
-  staging.mover = Mover::sums;
-  staging.width = width;
-  staging.aligned_quads = plan.tree.interleaved;
-  staging.pitch = static_cast<int>(padded(columns * width, plan.tree.lanes * kQuad * width));
-  return staging;
-}
-
 /// Whether a result can replace the first operand in shared memory, each element in its own place.
 bool can_replace_first(const RowJob& job, int array, const RowPlan& plan) {
   const Staging& first = plan.operands[0];
@@ -121,19 +116,11 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
   const int64_t columns = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
   const int64_t lengths_bytes = job.ragged ? round_up<int64_t>(plan.tile_rows * sizeof(int), kLineBytes) : 0;
   int64_t bytes = plan.held ? 0 : kTileHeaderBytes + lengths_bytes;
-  plan.sum_rows = plan.rows_at_once == 0 ? plan.tile_rows : std::min(plan.tile_rows, plan.rows_at_once);
   bool first_is_free = (traits.written & 1) == 0;
   for (int array = 0; array < kMaxRowOperands; ++array) {
     Staging& staging = plan.operands[array];
     staging = job.operands[array].data != nullptr ? staging_of(job, array, plan, skewed) : Staging{};
-    if (staging.mover == Mover::absent) continue;
-    if ((traits.summed >> array & 1) != 0) {
-      staging = staging_of_sums(plan, columns, traits.compute_width);
-      staging.offset = static_cast<int>(bytes);
-      bytes += round_up<int64_t>(int64_t{plan.sum_rows} * staging.pitch, kLineBytes);
-      continue;
-    }
-    if (plan.held) continue;
+    if (staging.mover == Mover::absent || plan.held) continue;
     if (first_is_free && (traits.read >> array & 1) == 0 && can_replace_first(job, array, plan)) {
       first_is_free = false;
       staging.offset = plan.operands[0].offset;
@@ -145,19 +132,27 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
     bytes += round_up<int64_t>(last_row + round_up<int64_t>(columns, kQuad) * staging.width + kPackBytes,
                                kLineBytes);
   }
+  if (plan.driver == RowDriver::cluster) bytes += kMailboxBytes;
   plan.states_offset = static_cast<int>(bytes);
   if (plan.driver != RowDriver::block && plan.driver != RowDriver::cluster) return bytes;
   return bytes + traits.reductions * plan.tile_rows * plan.tree.segments * traits.state_bytes;
 }
 
-void form_crews(const RowJob& job, RowPlan& plan) {
+void form_crews(const RowJob& job, const DeviceInfo& device, RowPlan& plan) {
   const int threads = plan.grid.threads;
   const int64_t slice = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
   for (Staging& staging : plan.operands) {
-    if (staging.mover == Mover::sums) continue;
     staging.turn_bytes = plan.rows_at_once * staging.pitch + plan.rows_at_once / kQuad * staging.skew;
     const int rows = staging.flat || staging.pitch == 0 ? 1 : plan.tile_rows;
-    if (staging.along_rows) {
+    const int64_t span_bytes = (staging.flat ? plan.tile_rows : 1) * slice * staging.width;
+    staging.bulk =
+        device.has_hopper_features() && staging.mover == Mover::spans && span_bytes >= kLeastBulkBytes;
+    if (staging.bulk) {
+      // The others of a crew move the elements before and after the whole packs.
+      staging.crew_size = kWarp / 2;
+      staging.crew_shift = log2_of(staging.crew_size);
+      staging.crews = threads / staging.crew_size;
+    } else if (staging.along_rows) {
       staging.crews =
           power_of_two(staging.mover == Mover::transpose ? rows / kQuad : rows, 1, threads & -threads);
       staging.crew_shift = log2_of(staging.crews);

@@ -2,6 +2,7 @@
 
 // Which rows and columns a block takes, and where they lie in memory and in shared memory.
 
+#include "cuda/device/bulk.cuh"
 #include "cuda/device/index.cuh"
 #include "cuda/device/lookahead.cuh"
 #include "cuda/engine/rows/plan.h"
@@ -16,7 +17,8 @@ struct RowLaunch : RowPlan {
   /// A bit for each operand that is moved as spans, and that is moved otherwise.
   unsigned spans = 0;
   unsigned strided = 0;
-  /// And for each that differs from row to row.
+  /// And for each that is copied in bulk, and that differs from row to row.
+  unsigned bulk = 0;
   unsigned varying = 0;
   int lanes_log2;
   /// The tree: the columns of a segment, between two lanes' first, and between a lane's quads.
@@ -26,8 +28,9 @@ struct RowLaunch : RowPlan {
   int quad_step_log2;
   /// The tree's segments, as many as can be joined on the chip.
   int segments;
-  /// The fewest lanes that have one each, where a warp has enough.
+  /// The fewest lanes that have one each of a block's segments, and of a cluster's blocks.
   int joining_lanes;
+  int joining_blocks;
   /// A bit for the DType that every float operand has, if there is one; and whether all quads are aligned.
   unsigned common_type;
   int all_aligned = 1;
@@ -50,7 +53,8 @@ struct RowLaunch : RowPlan {
         quad_step(tree.quad_step()),
         quad_step_log2(log2_of(quad_step)),
         segments(static_cast<int>(std::min<int64_t>(tree.segments, std::numeric_limits<int>::max()))),
-        joining_lanes(power_of_two(segments, 1, kWarp)),
+        joining_lanes(power_of_two(row_teams, 1, kWarp)),
+        joining_blocks(power_of_two(grid.cluster, 1, kWarp)),
         common_type(1U << static_cast<int>(operands[0].type)),
         slice_count(slices),
         adjacent_count(bands_adjacent ? job.rows.count() / band_rows : ceil_div<int64_t>(band_rows, tile_rows)),
@@ -63,6 +67,7 @@ struct RowLaunch : RowPlan {
       if (staging.mover == Mover::absent || staging.mover == Mover::sums) continue;
       if (ragged || axes_of(job.rows, array).rank > 1 || staging.row_stride != 0) varying |= 1U << array;
       if (staging.type != operands[0].type && staging.type != DType::boolean) common_type = 0;
+      if (staging.bulk) bulk |= 1U << array;
       if (!staging.aligned_quads) all_aligned = 0;
       (staging.mover == Mover::spans ? spans : strided) |= 1U << array;
     }
@@ -112,6 +117,7 @@ struct Tile {
     int span;
   };
   Place place;
+  BulkLoads loads;
   Operand operands[kMaxRowOperands];
 
   static EAVES_DEVICE Tile& of_block() { return *reinterpret_cast<Tile*>(dynamic_shared()); }
@@ -144,6 +150,7 @@ EAVES_DEVICE void locate_tile(const RowLaunch& launch, int task, int array) {
   std::byte* memory = locate_row(launch, array, place, 0);
   const bool is_spans = staging.mover == Mover::spans;
   if (array == 0) Tile::of_block().place = place;
+  if (array == 0 && launch.bulk != 0) Tile::of_block().loads.open();
   Tile::of_block().operands[array] = {
       memory - launch.data[array], staging.offset + (is_spans ? misalignment(memory) : 0),
       staging.flat || staging.pitch == 0 ? 1 : place.rows, (staging.flat ? place.rows : 1) * place.columns};

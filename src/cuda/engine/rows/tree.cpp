@@ -25,7 +25,11 @@ constexpr int kHeldSegment = kWarp * kHeldColumns;
 /// Whether a row of whole quads keeps to runs that any operation can hold.
 bool takes_held_runs(int64_t columns, const RowTraits& traits) {
   if (columns > kLongestShortRow) return traits.shared != 0 && columns <= kLongestShortWeighedRow;
-  return 100 * columns >= traits.least_fill * round_up<int64_t>(columns, kHeldSegment);
+  const int segment = power_of_two(columns, least_held_lanes(traits) * kHeldColumns, kHeldSegment);
+  // Narrow teams cannot afford a chunk that is mostly empty: layer_norm of 200 columns fell from 72% of a copy
+  // to 54% (H200).
+  const int64_t filled = segment < kHeldSegment && columns % (segment / 4) != 0 ? 0 : columns;
+  return 100 * filled >= traits.least_fill * round_up<int64_t>(columns, segment);
 }
 
 /// Of a few runs from the shortest up, the first with the fewest bank conflicts where rows lie end to end.
@@ -62,8 +66,9 @@ RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool oute
   longest = std::clamp(longest, chunk, kLongestRunBytes / width);
   // A few columns more than a power of two should not halve every run, unless it could then not be held, or
   // would narrow a transposed tile: masked softmax of 5248 columns reached 38% of a copy, not 65% (H100).
-  const bool holds = interleaved && (longest == kHeldColumns ||
-                                     (longest == traits.held_bytes / width && columns > kWarp / 2 * longest));
+  const bool holds =
+      interleaved && (longest == kHeldColumns || (longest == traits.held_bytes / width &&
+                                                  2 * columns > least_held_lanes(traits) * longest));
   const int spare = (outer ? columns > kShortOuterRow : holds) ? 0 : longest / 4;
   const int lanes = power_of_two(ceil_div<int64_t>(columns, longest + spare), 1, outer ? kOuterLanes : kWarp);
   const int64_t segments = ceil_div<int64_t>(std::max<int64_t>(1, columns - lanes * spare), lanes * longest);

@@ -13,6 +13,11 @@ inline constexpr int kChunkBytes = 64;
 /// A run that any operation can hold in registers, in any type.
 inline constexpr int kHeldColumns = 32;
 
+/// The narrowest team that is worth holding on a full device. Under four lanes it uses a part of each sector:
+/// softmax of 64 columns reached 53% of a copy held, and 96% staged. With nothing to write, staging is quicker
+/// up to a whole warp (H100).
+constexpr int least_held_lanes(const RowTraits& traits) { return traits.written != 0 ? 4 : kWarp; }
+
 /// The longest run that is held, of elements of `width` bytes.
 constexpr int held_columns(int held_bytes, int width) { return std::max(kHeldColumns, held_bytes / width); }
 

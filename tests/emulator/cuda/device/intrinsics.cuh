@@ -43,6 +43,8 @@ inline void keep_loads(std::uint32_t value) { asm volatile("" ::"r"(value)); }
 
 inline std::byte* dynamic_shared() { return emulator::block_shared(); }
 
+inline std::uint32_t address_of(const void* shared) { return emulator::shared_address(shared); }
+
 /// Its alignment lets UBSan catch what would fault on a GPU.
 template <std::size_t Words>
 struct alignas(4 * Words) AlignedWords {
