@@ -143,6 +143,9 @@ class Planner {
   }
 
   [[nodiscard]] int lookahead_bytes() const {
+    // Bulk copies keep more in flight. The long lookahead cost them up to 6 points of a copy, and on an H200
+    // any cost logsumexp 10.
+    if (plan_.operands[0].bulk) return traits_.written == 0 && device_.has_fast_memory() ? 0 : kLookaheadBytes;
     if (!plan_.held) return kLongLookahead;
     // Two streams already crowd L2: rms_norm with a residual took 275 us with a lookahead, and 259 without.
     if (has_second_stream()) return 0;

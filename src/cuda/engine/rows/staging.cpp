@@ -140,13 +140,15 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
 
 void form_crews(const RowJob& job, const DeviceInfo& device, RowPlan& plan) {
   const int threads = plan.grid.threads;
+  // Only where instructions are short: on an H100, softmax_backward of 32768 columns lost a point or more.
+  const bool copies_in_bulk =
+      device.has_hopper_features() && (device.has_fast_memory() || !plan.tree.interleaved);
   const int64_t slice = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
   for (Staging& staging : plan.operands) {
     staging.turn_bytes = plan.rows_at_once * staging.pitch + plan.rows_at_once / kQuad * staging.skew;
     const int rows = staging.flat || staging.pitch == 0 ? 1 : plan.tile_rows;
     const int64_t span_bytes = (staging.flat ? plan.tile_rows : 1) * slice * staging.width;
-    staging.bulk =
-        device.has_hopper_features() && staging.mover == Mover::spans && span_bytes >= kLeastBulkBytes;
+    staging.bulk = copies_in_bulk && staging.mover == Mover::spans && span_bytes >= kLeastBulkBytes;
     if (staging.bulk) {
       // The others of a crew move the elements before and after the whole packs.
       staging.crew_size = kWarp / 2;

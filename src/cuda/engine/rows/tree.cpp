@@ -32,6 +32,12 @@ bool takes_held_runs(int64_t columns, const RowTraits& traits) {
   return 100 * filled >= traits.least_fill * round_up<int64_t>(columns, segment);
 }
 
+/// Narrow teams hold such 16-bit rows badly: layer_norm of 200 columns reached 67% of a copy, and 96% staged in
+/// long runs (H100).
+bool cuts_sectors(int64_t columns, int width) {
+  return width == 2 && columns < kHeldSegment / 2 && columns * width % kSectorBytes != 0;
+}
+
 /// Of a few runs from the shortest up, the first with the fewest bank conflicts where rows lie end to end.
 /// Lengths beside a power of two, such as 513, need a longer search.
 int conflict_free_run(int64_t columns, int width, int lanes, int shortest) {
@@ -56,11 +62,11 @@ RowTree plan_tree(int64_t columns, int width, const RowTraits& traits, bool oute
   int longest = traits.run_bytes / width;
   if (outer) {
     longest = columns > kShortOuterRow ? kOuterRun : std::min(longest, kOuterRun);
-  } else if (interleaved && takes_held_runs(columns, traits)) {
+  } else if (interleaved && !cuts_sectors(columns, width) && takes_held_runs(columns, traits)) {
     longest = std::min(longest, kHeldColumns);
   } else if (traits.shared != 0 && columns * width > kLongestWeighedRowBytes) {
     longest = std::min(longest, held_columns(traits.held_bytes, width));
-  } else if (!interleaved) {
+  } else if (!interleaved || cuts_sectors(columns, width)) {
     longest *= kOddRuns;
   }
   longest = std::clamp(longest, chunk, kLongestRunBytes / width);
