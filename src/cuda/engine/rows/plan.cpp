@@ -252,7 +252,7 @@ class Planner {
                    plan_.slices > (across_width_ != 0 || device_.has_fast_memory() ? 1 : kMostReadingCluster)))
       cut_into_slices();
     assign_threads();
-    form_crews(job_, device_, plan_);
+    form_crews(job_, traits_, device_, plan_);
   }
 
   /// The rows that a tile needs for an operand that runs along them to be moved in runs of so many bytes.

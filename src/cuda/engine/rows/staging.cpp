@@ -91,6 +91,12 @@ bool can_replace_first(const RowJob& job, int array, const RowPlan& plan) {
   return differences % kPackBytes == 0;
 }
 
+/// Only where instructions are short. Without fast memory, that is in rows which are read by element; and their
+/// results keep to plain stores, since compute-sanitizer's initcheck does not see bulk ones.
+bool copies_in_bulk(const RowTree& tree, bool written, const DeviceInfo& device) {
+  return device.has_hopper_features() && (device.has_fast_memory() || (!tree.interleaved && !written));
+}
+
 }  // namespace
 
 int64_t row_start_bits(const RowJob& job, int array) {
@@ -138,17 +144,16 @@ int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan) 
   return bytes + traits.reductions * plan.tile_rows * plan.tree.segments * traits.state_bytes;
 }
 
-void form_crews(const RowJob& job, const DeviceInfo& device, RowPlan& plan) {
+void form_crews(const RowJob& job, const RowTraits& traits, const DeviceInfo& device, RowPlan& plan) {
   const int threads = plan.grid.threads;
-  // Only where instructions are short: on an H100, softmax_backward of 32768 columns lost a point or more.
-  const bool copies_in_bulk =
-      device.has_hopper_features() && (device.has_fast_memory() || !plan.tree.interleaved);
   const int64_t slice = std::min(job.columns, int64_t{plan.slice_segments} * plan.tree.segment());
   for (Staging& staging : plan.operands) {
     staging.turn_bytes = plan.rows_at_once * staging.pitch + plan.rows_at_once / kQuad * staging.skew;
     const int rows = staging.flat || staging.pitch == 0 ? 1 : plan.tile_rows;
     const int64_t span_bytes = (staging.flat ? plan.tile_rows : 1) * slice * staging.width;
-    staging.bulk = copies_in_bulk && staging.mover == Mover::spans && span_bytes >= kLeastBulkBytes;
+    const bool written = (traits.written >> (&staging - plan.operands) & 1) != 0;
+    staging.bulk = copies_in_bulk(plan.tree, written, device) && staging.mover == Mover::spans &&
+                   span_bytes >= kLeastBulkBytes;
     if (staging.bulk) {
       // The others of a crew move the elements before and after the whole packs.
       staging.crew_size = kWarp / 2;

@@ -11,7 +11,7 @@ bool runs_along_rows(const RowJob& job, int array);
 int64_t lay_out_tile(const RowJob& job, const RowTraits& traits, RowPlan& plan);
 
 /// Given a plan's threads, deals them to the movers.
-void form_crews(const RowJob& job, const DeviceInfo& device, RowPlan& plan);
+void form_crews(const RowJob& job, const RowTraits& traits, const DeviceInfo& device, RowPlan& plan);
 
 /// The low bits tell what the address of each of an operand's rows is a multiple of.
 int64_t row_start_bits(const RowJob& job, int array);
