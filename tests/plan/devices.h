@@ -8,6 +8,12 @@ namespace eaves::cuda {
 
 using emulator::kH100;
 
+inline constexpr DeviceInfo kH200 = [] {
+  DeviceInfo device = kH100;
+  device.bandwidth = 4814;
+  return device;
+}();
+
 inline constexpr DeviceInfo kA100{.multiprocessors = 108,
                                   .max_shared_bytes = 147 * 1024,
                                   .max_threads = 1024,
@@ -31,6 +37,6 @@ inline constexpr DeviceInfo kRtx5090{.multiprocessors = 170,
 
 /// What holds for every plan is checked on each of these.
 inline constexpr std::array kDevices{
-    kH100, kA100, kRtx3090, kRtx5090, emulator::kTinyWithClusters, emulator::kTinyWithoutClusters};
+    kH100, kH200, kA100, kRtx3090, kRtx5090, emulator::kTinyWithClusters, emulator::kTinyWithoutClusters};
 
 }  // namespace eaves::cuda

@@ -151,7 +151,9 @@ TEST(RowPlan, RowsOfWholeQuadsWaitInRegistersAndOthersInSharedMemory) {
 
 TEST(RowPlan, LongSpansAreCopiedInBulkFromHopperOn) {
   EXPECT_TRUE(plan_of({4096, 197}).operands[0].bulk);
-  EXPECT_TRUE(plan_of({4096, 50257}).operands[1].bulk);
+  EXPECT_FALSE(plan_of({4096, 197}).operands[1].bulk);
+  EXPECT_TRUE(plan_of({4096, 197}, kH200).operands[1].bulk);
+  EXPECT_TRUE(plan_of({4096, 50257}).operands[0].bulk);
   EXPECT_FALSE(plan_of({.rows = 4096, .columns = 197, .padding = 3}).operands[0].bulk);
   EXPECT_FALSE(plan_of({4096, 197}, kA100).operands[0].bulk);
 }
@@ -163,12 +165,23 @@ TEST(RowPlan, TheNarrowestTeamsAreHeldOnlyWhereRowsAreFew) {
   EXPECT_TRUE(plan_of({1 << 20, 128}).held);
 }
 
+TEST(RowPlan, ShortRowsThatEndWithinASectorAreStaged) {
+  RowTraits traits = kTraits;
+  traits.held_bytes = 128;
+  EXPECT_FALSE(plan_rows(job_of({1 << 20, 200}), traits, kH100).held);
+  EXPECT_TRUE(plan_rows(job_of({1 << 20, 208}), traits, kH100).held);
+}
+
 TEST(RowPlan, RowsThatAreOnlyReducedTakeNoLargeCluster) {
   RowTraits traits = kTraits;
   traits.written = 0;
   RowJob job = job_of({1024, 262144});
   job.operands[1] = {};
   EXPECT_EQ(plan_rows(job, traits, kH100).driver, RowDriver::split);
+  job.columns = 128256;
+  EXPECT_EQ(plan_rows(job, traits, kH100).driver, RowDriver::cluster);
+  for (const DeviceInfo& device : {kH200, kA100})
+    EXPECT_EQ(plan_rows(job, traits, device).driver, RowDriver::split);
 }
 
 TEST(RowPlan, ASecondOperandThatOutgrowsL2IsStaged) {

@@ -43,7 +43,7 @@ constexpr int kCachedBytes = 8 << 20;
 constexpr int kMostStreamedRun = 128;
 /// Rows that are only reduced are read once even when they are split. From so many elements in all, that repays
 /// two more launches if a cluster would be larger than this: cross_entropy of 200704 columns went from 86% of a
-/// copy to 91%, and of 65536 from 94% to 89%. With fast memory no cluster pays.
+/// copy to 91%, and of 65536 from 94% to 89%.
 constexpr int kLeastSplit = 1 << 24;
 constexpr int kMostReadingCluster = 4;
 /// The most cooperative blocks that share a row. With 16, f32 softmax of 262144 columns took 563 us, not 453.
@@ -143,8 +143,8 @@ class Planner {
   }
 
   [[nodiscard]] int lookahead_bytes() const {
-    // Bulk copies keep more in flight. The long lookahead cost them up to 6 points of a copy, and on an H200
-    // any cost logsumexp 10.
+    // Bulk copies keep more in flight. The long lookahead cost them up to 6 points of a copy. On an H200,
+    // logsumexp gained up to 10 with none at all.
     if (plan_.operands[0].bulk) return traits_.written == 0 && device_.has_fast_memory() ? 0 : kLookaheadBytes;
     if (!plan_.held) return kLongLookahead;
     // Two streams already crowd L2: rms_norm with a residual took 275 us with a lookahead, and 259 without.
@@ -239,6 +239,14 @@ class Planner {
         read_ > 1 && !job_.ragged && rows_ * slices <= int64_t{device_.multiprocessors} * plan_.rows_at_once;
   }
 
+  /// Even a small set of blocks loses to splitting if it is cooperative, its rows transposed, or the memory
+  /// fast.
+  [[nodiscard]] bool splitting_pays() const {
+    const bool shares_well = !cooperates_ && across_width_ == 0 && !device_.has_fast_memory();
+    return traits_.written == 0 && traits_.reductions == 1 && rows_ * job_.columns >= kLeastSplit &&
+           plan_.slices > (shares_well ? kMostReadingCluster : 1);
+  }
+
   void stage() {
     plan_.held = plan_.warms = false;
     plan_.row_teams = plan_.rows_at_once = 0;
@@ -246,11 +254,7 @@ class Planner {
     const bool whole = segments > 1 && traits_.reductions > 0 && segments <= joined_at_once(device_) &&
                        (try_sharing_weights() || try_staging(2 * kSectorBytes, scaled(slice_bytes())) ||
                         try_staging(kSectorBytes, scaled(device_.max_shared_bytes)));
-    const bool splits_freely =
-        traits_.written == 0 && traits_.reductions == 1 && rows_ * job_.columns >= kLeastSplit;
-    if (!whole || (splits_freely &&
-                   plan_.slices > (across_width_ != 0 || device_.has_fast_memory() ? 1 : kMostReadingCluster)))
-      cut_into_slices();
+    if (!whole || splitting_pays()) cut_into_slices();
     assign_threads();
     form_crews(job_, traits_, device_, plan_);
   }
