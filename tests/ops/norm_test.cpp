@@ -19,8 +19,12 @@ struct Normalised {
   Normalised(const double* x, int64_t columns, double eps, bool centred) : unit(columns) {
     const long double first = centred ? x[0] : 0;
     long double mean = 0;
-    for (int64_t i = 0; centred && i < columns; ++i) mean += x[i] - first;
-    mean /= columns;
+    // Where the first element is an outlier, one pass would round the same way at every term.
+    for (int pass = 0; centred && pass < 2; ++pass) {
+      long double rest = 0;
+      for (int64_t i = 0; i < columns; ++i) rest += x[i] - first - mean;
+      mean += rest / columns;
+    }
     long double squares = 0;
     for (int64_t i = 0; i < columns; ++i) squares += (x[i] - first - mean) * (x[i] - first - mean);
     factor = 1 / std::sqrt(squares / columns + eps);
@@ -177,6 +181,8 @@ void check_backward(Case& c, const Norm& n) {
       projection.add(share * row.unit[i]);
       reach += std::abs(share) * row.size(i);
     }
+    // unit * projection may underflow before the factor multiplies it.
+    const auto lost = static_cast<double>((n.type == f64 ? 0x1p-1074L : 0x1p-149L) * row.factor);
     for (int64_t i = 0; i < n.columns; ++i) {
       const double pull = g[i] * weights[i];
       to_x.values[first + i] =
@@ -184,7 +190,7 @@ void check_backward(Case& c, const Norm& n) {
       to_x.slack[first + i] =
           static_cast<double>(n.error * (std::abs(pull) + mean.magnitude() + row.size(i) * reach) *
                               row.factor) +
-          underflow(n.type);
+          underflow(n.type) + lost;
       weight_sums[i].add(g[i] * row.unit[i]);
       bias_sums[i].add(g[i]);
       to_weight.slack[i] += n.error * std::abs(g[i]) * row.size(i) + underflow(n.type);
