@@ -17,6 +17,7 @@ class alignas(8) Mailbox {
   /// By one thread, before the cluster's barrier.
   EAVES_DEVICE void open() {
 #if __CUDA_ARCH__ >= 900
+    // No loop, because compute-sanitizer sizes its table of barriers by counting these instructions.
     asm volatile(
         "mbarrier.init.shared.b64 [%0], %1;\nmbarrier.init.shared.b64 [%0 + 8], %1;\n"
         "fence.mbarrier_init.release.cluster;" ::"r"(counter(0)),

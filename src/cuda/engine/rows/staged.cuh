@@ -1,7 +1,7 @@
 #pragma once
 
-// The kernel that takes any job. It stages a tile of rows in shared memory, computes there, and writes the tile
-// out.
+// The kernel that takes any job with no sums of columns. It stages a tile of rows in shared memory, computes
+// there, and writes the tile out.
 
 #include "cuda/engine/rows/exchange.cuh"
 #include "cuda/engine/rows/movers.cuh"
