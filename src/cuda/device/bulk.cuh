@@ -3,7 +3,7 @@
 // From sm_90 on, one instruction copies a span of aligned 16-byte packs between global and shared memory. As
 // with intrinsics.cuh, the tests have a host version.
 
-#include "cuda/device/intrinsics.cuh"
+#include "cuda/device/mbarrier.cuh"
 
 namespace eaves::cuda {
 
@@ -41,12 +41,7 @@ class alignas(8) BulkLoads {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0)
       asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
-    for (std::uint32_t done = 0; done == 0;) {
-      asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.shared.b64 p, [%1], 0;\nselp.u32 %0, 1, 0, p;\n}"
-                   : "=r"(done)
-                   : "r"(address_of(this))
-                   : "memory");
-    }
+    wait_mbarrier<Writers::block>(address_of(this), 0);
 #endif
   }
 

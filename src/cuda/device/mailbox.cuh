@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "cuda/device/intrinsics.cuh"
+#include "cuda/device/mbarrier.cuh"
 #include "cuda/plan/integers.h"
 
 namespace eaves::cuda {
@@ -54,8 +54,6 @@ class alignas(8) Mailbox {
   }
 
   /// By every thread of the cluster: waits until this turn's bytes have come, and every warp of the block.
-  /// Other blocks released them, so the wait must acquire at the cluster's scope; by default it has only the
-  /// block's.
   EAVES_DEVICE void receive([[maybe_unused]] int turn, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
     __syncwarp();
@@ -64,14 +62,7 @@ class alignas(8) Mailbox {
                    "r"(threadIdx.x == 0 ? bytes : 0)
                    : "memory");
     }
-    for (std::uint32_t done = 0; done == 0;) {
-      asm volatile(
-          "{\n.reg .pred p;\nmbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;\n"
-          "selp.u32 %0, 1, 0, p;\n}"
-          : "=r"(done)
-          : "r"(counter(turn)), "r"(turn >> 1 & 1)
-          : "memory");
-    }
+    wait_mbarrier<Writers::cluster>(counter(turn), turn >> 1 & 1);
 #endif
   }
 
