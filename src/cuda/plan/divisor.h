@@ -34,6 +34,12 @@ class BasicDivisor {
     return {quotient, number - quotient * value_};
   }
 
+  /// No instructions, in a kernel that is compiled for a divisor of 1.
+  template <bool IsOne>
+  [[nodiscard]] constexpr Result divide_unless(Int number) const {
+    return IsOne ? Result{number, 0} : divide(number);
+  }
+
  private:
   Word multiplier_;
   Int value_;

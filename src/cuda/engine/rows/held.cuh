@@ -196,14 +196,11 @@ EAVES_DEVICE void hold_task(const RowArgs<Op>& args, int task, int thread) {
   using State = Op::State;
   const RowLaunch& launch = args.launch;
   if (!Narrow && launch.driver == RowDriver::cluster) open_mailbox(launch);
-  // A narrow team has its row to itself.
-  const auto divide = [](const SmallDivisor& by, int n) {
-    return Narrow ? SmallDivisor::Result{n, 0} : by.divide(n);
-  };
   const int shift = lanes_log2<Narrow>(launch);
-  const auto [index, slice] = divide(launch.slice_count, task);
+  // A narrow team has its row to itself.
+  const auto [index, slice] = launch.slice_count.divide_unless<Narrow>(task);
   const auto [r, team] =
-      divide(launch.teams_of_a_row, static_cast<int>(static_cast<unsigned>(thread) >> shift));
+      launch.teams_of_a_row.divide_unless<Narrow>(static_cast<int>(static_cast<unsigned>(thread) >> shift));
   const int segment = slice * launch.slice_segments + team;
   const int first = segment * launch.segment_columns + (thread & ((1 << shift) - 1)) * kQuad;
   // Threads with no row go through the same steps with no columns, since all must meet at each barrier.

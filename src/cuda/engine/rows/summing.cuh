@@ -288,12 +288,8 @@ __global__ void __launch_bounds__(summing_threads(kWidth<typename Op::C>))
   const RowLaunch& launch = args.launch;
   const bool clustered = Sliced && launch.driver == RowDriver::cluster;
   if (clustered) open_mailbox(launch);
-  const auto place_of = [&](unsigned block) {
-    return Sliced ? launch.slice_count.divide(static_cast<int>(block))
-                  : SmallDivisor::Result{static_cast<int>(block), 0};
-  };
-  const auto [first, slice] = place_of(blockIdx.x);
-  const int step = place_of(gridDim.x).quotient;
+  const auto [first, slice] = launch.slice_count.divide_unless<!Sliced>(static_cast<int>(blockIdx.x));
+  const int step = launch.slice_count.divide_unless<!Sliced>(static_cast<int>(gridDim.x)).quotient;
   SummingRun<Op, T, Aligned, Sliced> run(args, slice);
   begin_kernel();
   admit_next_kernel();
