@@ -21,8 +21,9 @@ EAVES_DEVICE std::uint32_t widen_fp8_pair(std::uint32_t bits) {
   } else {
 #if __CUDA_ARCH__ >= 890
     if constexpr (std::is_same_v<X, f16>) {
-      const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(bits), __NV_E4M3);
-      return halves.x | std::uint32_t{halves.y} << 16;
+      std::uint32_t halves;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<std::uint16_t>(bits)));
+      return halves;
     } else {
       const auto [low, high] = widen_pair<e4m3>(bits);
       return permute_bytes(__float_as_uint(low), __float_as_uint(high), 0x7632);
@@ -41,11 +42,13 @@ EAVES_DEVICE std::array<float, 2> widen_pair(std::uint32_t bits) {
   } else if constexpr (sizeof(T) == 1) {
     return widen_pair<f16>(widen_fp8_pair<f16, T>(bits));
   } else {
-    __half2_raw halves;
-    halves.x = static_cast<std::uint16_t>(bits);
-    halves.y = static_cast<std::uint16_t>(bits >> 16);
-    const float2 wide = __half22float2(halves);
-    return {wide.x, wide.y};
+    // Through __half2, the word is split and joined again, which doubles the instructions.
+    float low;
+    float high;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(low), "=f"(high)
+        : "r"(bits));
+    return {low, high};
   }
 }
 
