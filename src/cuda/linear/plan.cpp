@@ -83,9 +83,9 @@ int64_t passes_of(const LinearShape& shape, const Choice& choice) {
   return shape.routed ? std::max(batches, std::min(shape.rows, shape.experts)) : batches;
 }
 
-/// A cluster lies within one GPC, so large ones leave some multiprocessors over. The share is an estimate.
+/// A cluster lies within one GPC, so large ones leave some multiprocessors over.
 int usable_multiprocessors(const Choice& choice, const DeviceInfo& device) {
-  return device.multiprocessors - (choice.cluster() > 2 ? device.multiprocessors / 11 : 0);
+  return device.resident_clusters(choice.cluster()) * choice.cluster();
 }
 
 /// A rough time in nanoseconds, fitted to some 5,000 plans for 50 problems on an H100.
