@@ -41,6 +41,20 @@ TEST(Invariance, Softmaxes) {
   });
 }
 
+/// A GPU holds a few such rows in registers, and gives many a thread each. The f32 result shows any change.
+TEST(Invariance, LogsumexpOfShortRows) {
+  for_cases(24, [](Case& c) {
+    const int64_t columns = c.note("columns", c.pick({12, 20, 25, 28, 32}));
+    Samples samples(c, columns);
+    const Array xs = samples.rows("x", c.pick({bf16, f16}), {columns}, 3);
+    samples.expect_invariance([&](Batch& batch) {
+      const Array x = batch.rows(xs);
+      const Array out = batch.output("out", f32, {});
+      batch.run({out}, [&](const Context& context) { logsumexp(x.in(), out.out(), {}, context); });
+    });
+  });
+}
+
 TEST(Invariance, SoftmaxBackward) {
   for_cases(50, [](Case& c) {
     const int64_t columns = draw_columns(c);

@@ -149,6 +149,15 @@ TEST(Norms, MatchTheReferenceOnDenseRowsThatAreHeld) {
     for_cases(40, [&](Case& c) { check_forward(c, Norm(c, true, f32, {2, columns}), 1); });
 }
 
+/// On a GPU a thread takes such a row alone, as two chunks.
+TEST(Norms, MatchTheReferenceOnManyShortRows) {
+  for_cases(24, [](Case& c) {
+    const int64_t columns = c.pick({17, 20, 25, 32});
+    const Shape shape{target().traits.max_elements / 8 / columns, columns};
+    check_forward(c, Norm(c, false, c.pick({f16, bf16}), shape), 0.3);
+  });
+}
+
 void check_backward(Case& c, const Norm& n) {
   const bool in_place = c.chance(0.25);
   const Array x = c.input("x", n.type, n.shape);

@@ -49,6 +49,12 @@ Shape long_rows(Case& c) {
           columns};
 }
 
+/// Many rows of about the length that a GPU's thread takes alone, as one chunk or as two.
+Shape short_rows(Case& c) {
+  const int64_t columns = c.pick({16, 17, 20, 25, 31, 32, 33});
+  return {target().traits.max_elements / 8 / columns, columns};
+}
+
 TEST(Softmax, MatchesTheReference) {
   for_cases(400, [](Case& c) { expect_any_shape(c, Form::softmax); });
 }
@@ -82,6 +88,13 @@ TEST(Softmax, TakesManyShortRowsOfEveryKind) {
       c.expect_within(out, softmax_reference(Form::softmax, x.values(), rows, f32));
     }
   }
+}
+
+TEST(Softmax, TakesManyRowsOfAboutTwoChunksInEveryForm) {
+  for_cases(60, [](Case& c) {
+    const int form = c.note("0 softmax, 1 log_softmax, 2 logsumexp", c.pick({0, 1, 2}));
+    expect_softmax(c, static_cast<Form>(form), short_rows(c), 1);
+  });
 }
 
 /// A GPU holds these in registers, by a part of a warp or by whole ones, and has other kernels with a mask.
@@ -234,6 +247,10 @@ TEST(SoftmaxBackward, MatchesTheReference) {
     const Shape shape = c.shape(rank);
     expect_gradient(c, shape, draw_axis(c, rank));
   });
+}
+
+TEST(SoftmaxBackward, TakesManyRowsOfAboutTwoChunks) {
+  for_cases(20, [](Case& c) { expect_gradient(c, short_rows(c), 1); });
 }
 
 TEST(SoftmaxBackward, TakesLongRows) {

@@ -130,6 +130,17 @@ TEST(RowPlan, LongerRowsTakeWiderDrivers) {
   EXPECT_EQ(plan_of({4, 1 << 24}).driver, RowDriver::split);
 }
 
+TEST(RowPlan, AThreadTakesTwoChunksOnlyOfOne16BitType) {
+  constexpr int64_t kRows = 1 << 20;
+  EXPECT_EQ(plan_of({kRows, 32}).driver, RowDriver::thread);
+  EXPECT_EQ(plan_of({kRows, 33}).driver, RowDriver::warp);
+  EXPECT_EQ(plan_of({kRows, 17, DType::f32}).driver, RowDriver::warp);
+  EXPECT_EQ(plan_of({kRows, 0}).driver, RowDriver::warp);
+  RowJob widening = job_of({kRows, 32});
+  widening.operands[1].type = DType::f32;
+  EXPECT_EQ(plan_rows(widening, kTraits, kH100).driver, RowDriver::warp);
+}
+
 TEST(RowPlan, OneLongRowSpreadsOverAWholeCluster) {
   EXPECT_EQ(plan_of({1, 151936, DType::f32}).grid.cluster, kH100.max_cluster);
 }

@@ -61,7 +61,7 @@ struct RowOp {
   static constexpr bool kReadsAgain = false;
   /// Arithmetic that holds several arrays at once takes smaller chunks, so as not to spill registers.
   static constexpr int kChunk = kChunkBytes / kWidth<C>;
-  /// Whether rows of one chunk are common enough to get the thread driver, which is a third of a kernel's code.
+  /// Whether rows of a chunk or two are common enough for the thread driver, which is much of a kernel's code.
   static constexpr bool kShortRows = true;
 
   /// How many of a row's first columns count, where the job is ragged.

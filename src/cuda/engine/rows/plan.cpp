@@ -264,6 +264,18 @@ class Planner {
     return across_width_ == 0 ? 1 : power_of_two(job_.rows.inner_size(), 1, bytes / across_width_);
   }
 
+  /// A thread takes one chunk of any types, or two of one 16-bit type. On an H200, the second took bf16 softmax
+  /// of 25 columns from 56% of a copy to 80%, and of 32 from 80% to 89%.
+  [[nodiscard]] bool suits_one_thread() const {
+    const DType type = job_.operands[0].type;
+    const auto is_alike = [&](const RowJob::Operand& operand) {
+      return operand.data == nullptr || operand.type == type || operand.type == DType::boolean;
+    };
+    const int chunks = size_of(type) == 2 && std::ranges::all_of(job_.operands, is_alike) ? 2 : 1;
+    return traits_.short_rows && traits_.compute_width == sizeof(float) && plan_.tree.lanes == 1 &&
+           job_.columns * traits_.compute_width <= chunks * kChunkBytes;
+  }
+
   [[nodiscard]] RowDriver driver(bool split) const {
     if (plan_.slices > 1) {
       if (split) return RowDriver::split;
@@ -271,8 +283,7 @@ class Planner {
     }
     const bool shared = plan_.row_teams != 1 || plan_.tree.segments > plan_.tree.lanes;
     if (plan_.tree.segments > 1 && shared) return RowDriver::block;
-    const bool is_short = job_.columns * sizeof(float) <= kChunkBytes && traits_.compute_width == sizeof(float);
-    return is_short && traits_.short_rows ? RowDriver::thread : RowDriver::warp;
+    return suits_one_thread() ? RowDriver::thread : RowDriver::warp;
   }
 
   /// Adopts a tile, and returns the shared memory that it needs.
@@ -389,7 +400,7 @@ RowPlan plan_rows(const RowJob& job, const RowTraits& traits, const DeviceInfo& 
   // An empty row still has statistics, and only the teams' drivers can do without a column.
   if (job.columns == 0) {
     RowJob padded = job;
-    padded.columns = kWarp;
+    padded.columns = int64_t{2} * kWarp;
     return plan_rows(padded, traits, device);
   }
   const RowPlan plan = Planner(job, traits, device, false).plan();

@@ -19,26 +19,22 @@ class TileWork {
  public:
   EAVES_DEVICE explicit TileWork(const RowArgs<Op>& args) : args_(args), op_(args.op), launch_(args.launch) {}
 
-  template <int K>
+  /// A row is a chunk of up to K columns, after a full one if it has `Two`.
+  template <int K, bool Two = false>
   EAVES_DEVICE void by_threads() {
+    constexpr int kLast = Two ? K : 0;
     const Tile::Place tile = Tile::of_block().place;
     locate(thread_index());
 #pragma unroll 1
     for (int r = thread_index(); r < tile.rows; r += block_threads(), next_turn()) {
       const RowPlace place{launch_, Tile::of_block().place, r, true};
-      const Chunk<C, K, Form, false> chunk(launch_, rows_, 0, tile.columns,
-                                           launch_.ragged ? Tile::visible()[r] : tile.columns);
-      auto row = op_.begin(place);
-      auto values = op_.read(chunk);
-      if constexpr (Op::kReductions > 0) {
-#pragma unroll
-        for (int round = 0; round < Op::kReductions; ++round) {
-          State state;
-          op_.measure(chunk, values, row, round, state);
-          op_.conclude(state, row, place, round);
-        }
+      const int visible = launch_.ragged ? Tile::visible()[r] : tile.columns;
+      const Chunk<C, K, Form, false> last(launch_, rows_, kLast, tile.columns - kLast, visible - kLast);
+      if constexpr (Two) {
+        compute_alone(place, Chunk<C, K, Form, true>(launch_, rows_, 0, K, visible), last);
+      } else {
+        compute_alone(place, last);
       }
-      if constexpr (Op::kWritten != 0) op_.write(chunk, values, row);
     }
   }
 
@@ -66,6 +62,22 @@ class TileWork {
 
  private:
   [[nodiscard]] EAVES_DEVICE int member() const { return thread_index() & (launch_.tree.lanes - 1); }
+
+  /// The chunks are a whole row, and are read just once.
+  EAVES_DEVICE void compute_alone(const RowPlace& place, const auto&... chunks) const {
+    auto row = op_.begin(place);
+    [&](auto... values) {
+      if constexpr (Op::kReductions > 0) {
+#pragma unroll
+        for (int round = 0; round < Op::kReductions; ++round) {
+          State state;
+          (op_.measure(chunks, values, row, round, state), ...);
+          op_.conclude(state, row, place, round);
+        }
+      }
+      if constexpr (Op::kWritten != 0) (op_.write(chunks, values, row), ...);
+    }(op_.read(chunks)...);
+  }
 
   EAVES_DEVICE void compute_row(const RowPlace& place) {
     auto row = op_.begin(place);
@@ -208,7 +220,16 @@ EAVES_DEVICE void compute_tile(const RowArgs<Op>& args) {
   const auto as = [&]<class Form>(Form) { return TileWork<Op, Form>(args); };
   if constexpr (std::is_same_v<typename Op::C, float> && Op::kShortRows) {
     if (launch.driver == RowDriver::thread) {
-      if (launch.columns > kQuad) return as(Form<void>{}).template by_threads<kChunkBytes / kWidth<float>>();
+      constexpr int K = kChunkBytes / kWidth<float>;
+      if (launch.columns > K) {
+        if (launch.all_aligned) {
+          return launch.all_of(DType::bf16) ? as(Form<bf16, true>{}).template by_threads<K, true>()
+                                            : as(Form<f16, true>{}).template by_threads<K, true>();
+        }
+        return launch.all_of(DType::bf16) ? as(Form<bf16>{}).template by_threads<K, true>()
+                                          : as(Form<f16>{}).template by_threads<K, true>();
+      }
+      if (launch.columns > kQuad) return as(Form<void>{}).template by_threads<K>();
       if (launch.all_of(DType::bf16) && !launch.all_aligned)
         return as(Form<bf16>{}).template by_threads<kQuad>();
       if (launch.all_of(DType::f16) && !launch.all_aligned) return as(Form<f16>{}).template by_threads<kQuad>();
