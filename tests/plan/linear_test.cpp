@@ -46,16 +46,22 @@ TEST(LinearPlan, FitsTheDeviceAndSlicesAlikeForAnyNumberOfRows) {
   }
 }
 
-TEST(LinearPlan, ReadsTheWeightOnceAndFillsTheDeviceUpTo64Rows) {
+TEST(LinearPlan, FillsTheDeviceAndReadsOnlyAShortWeightTwiceUpTo64Rows) {
   for (const ChunkFormat& chunk : {kHalves, kNibbles}) {
     for (const int64_t outputs : {2048, 4096, 6144, 28672, 128256}) {
       for (const int64_t rows : {1, 16, 64}) {
         const LinearPlan plan = plan_linear({chunk, outputs, 8192, rows}, kH100);
-        EXPECT_EQ(plan.slots.value(), 1) << plan;
+        EXPECT_LE(plan.slots.value(), rows > 16 && outputs <= 4096 ? 2 : 1) << plan;
         EXPECT_GE(plan.grid.blocks, 64) << plan;
       }
     }
   }
+}
+
+TEST(LinearPlan, TakesFewerRowsAtATimeToKeepAClusterSmall) {
+  const LinearPlan plan = plan_linear({kNibbles, 4096, 14336 / 2, 64}, kH200);
+  EXPECT_EQ(plan.batch_rows, 32) << plan;
+  EXPECT_EQ(plan.grid.cluster, 2) << plan;
 }
 
 TEST(LinearPlan, AMultiprocessorHasRoomForItsShareOfOneWaveAndNoMore) {

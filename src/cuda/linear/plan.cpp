@@ -156,18 +156,25 @@ Choice choose(const LinearShape& shape, const DeviceInfo& device) {
       best = choice;
     }
   };
-  // Fewer rows at a time read the weight again, but that beats a block that x leaves no room in.
-  const auto cramped = [&] {
-    return best.stages == 0 ||
-           (choice.x_tiles > 1 && device.max_shared_bytes < 4 * x_slice_bytes_of(shape, best));
-  };
-  for (; choice.x_tiles >= fewest_x_tiles(shape.chunk) && cramped(); choice.x_tiles /= 2) {
+  const auto consider_blocks = [&] {
     for (choice.slice_warps = choice.slices; choice.slice_warps > 0 && choice.cluster() <= device.max_cluster;
          choice.slice_warps /= 2) {
       for (choice.stages = most_stages(shape, choice); choice.stages >= 2; --choice.stages) {
         for (const int resident : {1, 2, 4}) consider(resident);
       }
     }
+  };
+  // Fewer rows at a time read the weight again, but that beats a block that x leaves no room in.
+  const auto cramped = [&] {
+    return best.stages == 0 ||
+           (choice.x_tiles > 1 && device.max_shared_bytes < 4 * x_slice_bytes_of(shape, best));
+  };
+  for (; choice.x_tiles >= fewest_x_tiles(shape.chunk) && cramped(); choice.x_tiles /= 2) consider_blocks();
+  // Half as many may also do with a smaller cluster: on an H200, 64 rows by a uint4 weight of 4096 x 14336 took
+  // 43 us instead of 55. Where they are rated only a little better, they can lose.
+  if (!shape.routed && choice.x_tiles >= std::max(2, fewest_x_tiles(shape.chunk))) {
+    least /= 1.1;
+    consider_blocks();
   }
   return best;
 }
