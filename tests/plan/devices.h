@@ -13,7 +13,8 @@ inline constexpr DeviceInfo kH200 = [] {
   DeviceInfo device = kH100;
   device.bandwidth = 4814;
   // As one card reported them.
-  std::ranges::copy(std::array{0, 0, 0, 15, 12, 22, 30, 27, 12, 51, 62, 55, 48, 41, 34, 27, 20}, device.stranded);
+  std::ranges::copy(std::array{0, 0, 0, 15, 12, 22, 30, 27, 12, 51, 62, 55, 48, 41, 34, 27, 20},
+                    device.stranded);
   return device;
 }();
 
