@@ -60,6 +60,23 @@ TEST(Concat, JoinsShortRowsOfNarrowElements) {
   }
 }
 
+TEST(Concat, JoinsLongRowsIntoASliceAtAnyAlignment) {
+  for_cases(12, [](Case& c) {
+    const DType type = c.pick({bytes1, bytes2, f32});
+    const int64_t left = c.integer(128, 400);
+    const int64_t right = c.integer(128, 1500);
+    // A real GPU moves each piece alone only past the usual limit.
+    const int64_t elements = target().traits.max_elements * (on_cpu() || target().traits.emulated ? 1 : 5);
+    const int64_t rows = elements / size_of(type) / (left + right);
+    const Array a = c.input("a", type, {rows, left});
+    const Array b = c.input("b", type, {rows, right});
+    const Array out = c.output("padded out", type, {rows, left + right + 3}).slice(1, 1, left + right);
+    c.run(joining({a, b}, out, 1));
+    c.expect_bits(out.slice(1, 0, left), a.bits());
+    c.expect_bits(out.slice(1, left, right), b.bits());
+  });
+}
+
 TEST(Concat, FollowsTheLogicalOrder) {
   Case c;
   const Array x = c.given("x", f32, {2, 3}, counting(6));

@@ -18,6 +18,23 @@ TEST(Copy, MovesBits) {
   });
 }
 
+TEST(Copy, MovesRunsOfAnyLengthBetweenSlices) {
+  for_cases(120, [](Case& c) {
+    const DType type = c.pick(kWidths);
+    const int64_t columns = c.note("columns", c.extent_near(c.pick({70, 200, 1100, 7000})));
+    const int64_t bands = c.pick({1, 1, 3, 8});
+    const int64_t rows = std::max<int64_t>(2, target().traits.max_elements / 4 / (bands * columns));
+    const auto sliced = [&](auto make, const std::string& name) {
+      const int64_t gap = c.note(name + "'s gap", c.pick({0, 1, 3, 16}));
+      return (c.*make)(name, type, {rows, bands, columns + gap}).slice(2, gap / 2, columns);
+    };
+    const Array x = sliced(&Case::input, "x");
+    const Array out = sliced(&Case::output, "out");
+    c.run([&](const Context& context) { copy(x.in(), out.out(), {}, context); });
+    c.expect_bits(out, x.bits());
+  });
+}
+
 TEST(Copy, ConvertsAndScales) {
   for_cases(400, [](Case& c) {
     const DType from = c.pick(kAnyFloats);

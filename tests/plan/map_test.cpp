@@ -142,6 +142,36 @@ TEST(MovePlan, TransposesOnlyWhereRunsAreShort) {
   EXPECT_EQ(plan_move(permutation(1, {256, 1 << 18, 3}, {0, 2, 1}), kH100).path, transposed);
 }
 
+/// Rows of so many elements, each array's with a gap after it.
+MoveProblem between_slices(int width, int64_t columns, int64_t in_gap, int64_t out_gap) {
+  MoveProblem problem{};
+  problem.in = problem.out = address();
+  problem.width = width;
+  PerArray<2> pitches{};
+  pitches[MoveProblem::kIn] = columns + in_gap;
+  pitches[MoveProblem::kOut] = columns + out_gap;
+  add_axis(problem.axes, 1 << 16, pitches);
+  add_axis(problem.axes, columns, {1, 1});
+  return problem;
+}
+
+TEST(MovePlan, GathersOddRunsOnlyIntoAlignedPacksAlongOneAxis) {
+  EXPECT_EQ(plan_move(between_slices(2, 4095, 3, 0), kH100).path, strided);
+  EXPECT_EQ(plan_move(between_slices(2, 4096, 3, 8), kH100).path, strided);
+  EXPECT_EQ(plan_move(between_slices(2, 128, 3, 0), kH100).path, strided);
+  EXPECT_EQ(plan_move(between_slices(2, 127, 3, 0), kH100).path, transposed);
+  EXPECT_EQ(plan_move(between_slices(2, 4095, 0, 1), kH100).path, transposed);
+  EXPECT_EQ(plan_move(between_slices(2, 4096, 0, 3), kH100).path, transposed);
+  EXPECT_EQ(plan_move(permutation(4, {34, 8, 100001}, {1, 0, 2}), kH100).path, transposed);
+}
+
+TEST(MovePlan, ATileBetweenTwoSlicesHoldsManyShortRuns) {
+  for (const DeviceInfo& device : kDevices) {
+    const MapPlan plan = plan_move(between_slices(2, 101, 3, 5), device);
+    EXPECT_GE(plan.transpose.value().tile.out_runs.count, 32) << plan;
+  }
+}
+
 TEST(MovePlan, TransposesCanBeLaunchedAndRepeatLittle) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
   int transposes = 0;
@@ -163,6 +193,20 @@ TEST(MovePlan, TransposesCanBeLaunchedAndRepeatLittle) {
     ASSERT_LE(written, 3 * problem.axes.count() * problem.width / 2) << trial << ", " << plan;
   }
   EXPECT_GT(transposes, 250);
+}
+
+TEST(ConcatPlan, MovesEachPieceOnlyIntoManyRowsThatStartWithinPacks) {
+  const auto moves = [](int64_t rows, int64_t first_columns, int64_t pitch) {
+    const int64_t rest = 1024 - first_columns;
+    const std::array<ConcatProblem::Piece, 2> pieces{
+        {{address(), first_columns, first_columns}, {address(), rest, rest}}};
+    return moves_each_piece({pieces, address(), 2, rows, 1024, pitch}, kH100);
+  };
+  EXPECT_TRUE(moves(65536, 511, 1025));
+  EXPECT_FALSE(moves(65536, 511, 1024));
+  EXPECT_FALSE(moves(65536, 511, 1032));
+  EXPECT_FALSE(moves(65536, 1, 1025));
+  EXPECT_FALSE(moves(64, 511, 1025));
 }
 
 TEST(ConcatPlan, StagesShortRowsInWholePacks) {

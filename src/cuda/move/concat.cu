@@ -1,5 +1,6 @@
 // concat: each thread fills packs of the output, so stores are whole however narrow the pieces are.
 
+#include "cuda/backend.h"
 #include "cuda/device/lookahead.cuh"
 #include "cuda/device/source.cuh"
 #include "cuda/device/stage.cuh"
@@ -228,9 +229,21 @@ void join_staged(const ConcatProblem& problem, const StagedConcatPlan& plan, T* 
   launch(concat_staged<T>, plan.grid, queue, args);
 }
 
+void move_each_piece(const ConcatProblem& problem, const Queue& queue) {
+  void* out = problem.out;
+  for (const ConcatProblem::Piece& piece : problem.pieces) {
+    MoveProblem move{piece.data, out, problem.width, {}};
+    push_axis(move.axes, problem.rows, {problem.out_row_stride, piece.row_stride});
+    push_axis(move.axes, piece.columns, {1, 1});
+    run(move, queue);
+    out = advanced(out, piece.columns * problem.width);
+  }
+}
+
 }  // namespace
 
 void run(const ConcatProblem& problem, const Queue& queue) {
+  if (moves_each_piece(problem, queue.info())) return move_each_piece(problem, queue);
   with_width(problem.width, [&]<class T>(std::type_identity<T>) {
     T* out = static_cast<T*>(problem.out);
     if constexpr (kWidth<T> <= 4) {

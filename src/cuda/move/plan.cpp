@@ -41,6 +41,18 @@ std::optional<StagedConcatPlan> plan_staged_concat(const ConcatProblem& problem,
   return plan;
 }
 
+bool moves_each_piece(const ConcatProblem& problem, const DeviceInfo& device) {
+  const int64_t bits =
+      reinterpret_cast<std::intptr_t>(problem.out) | (problem.columns | problem.out_row_stride) * problem.width;
+  if (problem.rows == 1 || problem.out_row_stride == problem.columns || bits % kPackBytes == 0) return false;
+  // A piece must repay its launch, and have runs for a tile.
+  const int64_t least_bytes = int64_t{kPackBytes} * device.max_threads * device.multiprocessors;
+  return problem.rows * problem.columns * problem.width >= least_bytes * std::ssize(problem.pieces) &&
+         std::ranges::all_of(problem.pieces, [&](const ConcatProblem::Piece& piece) {
+           return piece.columns * problem.width >= kLineBytes;
+         });
+}
+
 std::ostream& operator<<(std::ostream& stream, const StagedConcatPlan& plan) {
   return stream << "staged: " << plan.grid.blocks << " blocks of " << plan.grid.threads << " threads and "
                 << plan.block_rows << " rows, in passes of " << plan.pass_rows;

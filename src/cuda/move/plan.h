@@ -23,6 +23,10 @@ struct StagedConcatPlan {
 /// Nothing unless the rows are short and contiguous, and their elements have at most four bytes.
 std::optional<StagedConcatPlan> plan_staged_concat(const ConcatProblem& problem, const DeviceInfo& device);
 
+/// Whether each piece is better moved alone, since the output's rows start within packs, and tiles realign
+/// them.
+bool moves_each_piece(const ConcatProblem& problem, const DeviceInfo& device);
+
 std::ostream& operator<<(std::ostream& stream, const StagedConcatPlan& plan);
 
 }  // namespace eaves::cuda

@@ -20,7 +20,7 @@ enum class MapPath : std::uint8_t {
   periodic,    // contiguous, against a repeated row that is no whole number of packs
   strided,     // packs at any alignment
   tiled,       // through shared memory, with types known only at run time: transposed inputs, and rare types
-  transposed,  // a move that reorders axes
+  transposed,  // a move that reorders axes, or whose runs start within packs
   elements,    // an element for each thread: small problems, and whatever nothing else takes
 };
 

@@ -1,6 +1,7 @@
 #include "cuda/engine/map/tiling.h"
 
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <span>
@@ -88,6 +89,31 @@ Extents cover(const MoveProblem& problem, const ContiguousAxes& inner, int bytes
   return extents;
 }
 
+int64_t bytes_of(const MoveProblem& problem, const Extents& extents) {
+  return std::reduce(extents.begin(), extents.begin() + problem.axes.rank, int64_t{problem.width},
+                     std::multiplies());
+}
+
+/// The extents that hold a whole run of each array.
+Extents whole_runs(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out) {
+  Extents extents;
+  extents.fill(1);
+  for (const ContiguousAxes* inner : {&in, &out}) {
+    for (const int axis : std::span(inner->axis).first(inner->length)) extents[axis] = problem.axes.size[axis];
+  }
+  return extents;
+}
+
+/// Repeats a tile along the other axes, innermost first and in equal steps, up to so many bytes.
+Extents stacked(const MoveProblem& problem, Extents extents, int64_t most_bytes) {
+  for (int axis = problem.axes.rank - 1; axis >= 0; --axis) {
+    const int64_t size = problem.axes.size[axis];
+    if (extents[axis] == 1)
+      extents[axis] = ceil_div(size, ceil_div(size, most_bytes / bytes_of(problem, extents)));
+  }
+  return extents;
+}
+
 /// Tries a tile's overlaps and orders, and keeps in `best` what costs less than `least`.
 void rate(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
           const Extents& extents, float bytes, bool fast_memory, Tiling& best, float& least) {
@@ -168,6 +194,18 @@ std::optional<Tiling> choose_tiling(const MoveProblem& problem, const Contiguous
   const Axes<2>& axes = problem.axes;
   const int64_t limit = std::clamp<int64_t>(
       axes.count() * problem.width / (4 * int64_t{device.multiprocessors}), kMinTileBytes, kMaxTileBytes);
+  Tiling best{};
+  float least = std::numeric_limits<float>::infinity();
+  const auto consider = [&](const Extents& extents, int64_t bytes) {
+    rate(problem, in, out, extents, static_cast<float>(bytes), device.has_fast_memory(), best, least);
+  };
+  // Between two slices, even whole runs may be too few to keep a block busy.
+  if (const Extents runs = whole_runs(problem, in, out); bytes_of(problem, runs) < kSmallTileBytes) {
+    const Extents extents = stacked(problem, runs, std::min<int64_t>(limit, 2 * int64_t{kSmallTileBytes}));
+    consider(extents, bytes_of(problem, extents));
+    return best;
+  }
+
   std::array<Extents, kRunBytes.size()> reads;
   int read_count = 0;
   for (const int bytes : kRunBytes) {
@@ -176,23 +214,20 @@ std::optional<Tiling> choose_tiling(const MoveProblem& problem, const Contiguous
     if (read_count == 0 || reads[read_count] != reads[read_count - 1]) ++read_count;
   }
 
-  Tiling best{};
-  float least = std::numeric_limits<float>::infinity();
   // Writes need longer runs than reads do.
   for (const int out_bytes : std::span(kRunBytes).subspan(1)) {
     const Extents write = cover(problem, out, out_bytes);
     // From the longest input runs that fit, down to the first tile that is too small to keep a block busy.
     for (int read = read_count - 1; read >= 0; --read) {
       Extents extents = write;
-      int64_t bytes = problem.width;
-      for (int axis = 0; axis < axes.rank; ++axis)
-        bytes *= extents[axis] = std::max(write[axis], reads[read][axis]);
+      for (int axis = 0; axis < axes.rank; ++axis) extents[axis] = std::max(write[axis], reads[read][axis]);
+      const int64_t bytes = bytes_of(problem, extents);
       if (bytes > limit) {
         read_count = read;
         continue;
       }
       if (bytes < std::min<int64_t>(limit / 2, kSmallTileBytes) && read + 1 < read_count) break;
-      rate(problem, in, out, extents, static_cast<float>(bytes), device.has_fast_memory(), best, least);
+      consider(extents, bytes);
     }
     if (read_count == 0 || out_bytes >= out.elements * problem.width) break;
   }

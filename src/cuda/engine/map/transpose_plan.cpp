@@ -8,9 +8,11 @@
 namespace eaves::cuda {
 namespace {
 
-/// Shared runs this long are gathered directly, if they are whole sectors and if they are not.
+/// Shared runs this long may be gathered directly: if they are whole sectors, if they are not, and if they are
+/// of bytes and lie along several axes.
 constexpr int kLongAlignedRunBytes = 256;  // H100
 constexpr int kLongRunBytes = 2048;        // H100
+constexpr int kLongRunOfBytes = 6144;      // H200
 constexpr int kMaxInRunBytes = kWarp * kPackBytes;
 /// What the kernel keeps in shared memory about each run.
 constexpr int kRunRecordBytes = 16;
@@ -30,16 +32,17 @@ SharedStrides lay_out_output(const MoveProblem& problem, const ContiguousAxes& i
     if (extents[axis] < axes.size[axis]) break;
   }
   tile.out_run_bytes = span;
-  for (int i = 0; i < in.length; ++i) {
-    const int axis = in.axis[i];
-    if (extents[axis] == 1 || shared_stride[axis] != 0) continue;
+  const auto repeat_along = [&](int axis) {
+    if (extents[axis] == 1 || shared_stride[axis] != 0) return;
     const int64_t stride = axes.stride[MoveProblem::kOut][axis] * problem.width;
     int pitch = span + static_cast<int>((stride - span) & (kPackBytes - 1));
     if (pitch % (2 * kPackBytes) == 0) pitch += kPackBytes;  // so that neighbouring runs start in other banks
     shared_stride[axis] = pitch;
     span = pitch * static_cast<int>(extents[axis]);
     tile.out_runs.push(extents[axis], pitch, stride);
-  }
+  };
+  for (int i = 0; i < in.length; ++i) repeat_along(in.axis[i]);
+  for (int axis = axes.rank - 1; axis >= 0; --axis) repeat_along(axis);
   tile.shared_bytes = round_up(span + kPackBytes, kLineBytes);
   return shared_stride;
 }
@@ -70,7 +73,6 @@ void lay_out_input(const MoveProblem& problem, const ContiguousAxes& in, Extents
     if (cut < axes.size[cut_axis]) break;
   }
   // In the output's order, so that neighbouring runs meet in the tile.
-
   for (int axis = axes.rank - 1; axis >= 0; --axis) {
     if (unread[axis] > 1) tile.in_runs.push(unread[axis], shared_stride[axis], stride(axis));
   }
@@ -186,6 +188,28 @@ std::optional<TransposePlan> plan_for_tiling(const MoveProblem& problem, const C
   return plan;
 }
 
+/// Whether packs of the output, taken in order, are aligned.
+bool stores_packs(const MoveProblem& problem, const ContiguousAxes& out) {
+  const Axes<2>& axes = problem.axes;
+  int64_t bits = reinterpret_cast<std::intptr_t>(problem.out) | out.elements * problem.width;
+  for (int axis = 0; axis < axes.rank - out.length; ++axis)
+    bits |= axes.stride[MoveProblem::kOut][axis] * problem.width;
+  return out.length == axes.rank || bits % kPackBytes == 0;
+}
+
+/// Whether runs that both arrays share are best copied directly. On an H200 that reached 21% of a copy in bf16
+/// where the stores were not aligned, and 33 to 69% along several axes. Tiles reached about 78%.
+bool gathering_pays(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out) {
+  const int width = problem.width;
+  const int64_t run = problem.axes.size[in.axis[0]] * width;
+  if (width == kPackBytes)
+    return in.length == 1 || run >= (run % kSectorBytes == 0 ? kLongAlignedRunBytes : kLongRunBytes);
+  if (!stores_packs(problem, out)) return false;
+  if (problem.axes.rank > 2) return width == 1 && run >= kLongRunOfBytes;
+  // A pack that spans two runs is gathered by element, which costs little if it has just two.
+  return run >= kLongRunBytes || (in.length == 1 && (run % kPackBytes == 0 || 2 * width == kPackBytes));
+}
+
 }  // namespace
 
 std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const DeviceInfo& device) {
@@ -195,11 +219,7 @@ std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const De
   const ContiguousAxes in(axes, MoveProblem::kIn);
   const ContiguousAxes out(axes, MoveProblem::kOut);
   if (axes.rank == 1 || std::min(in.elements, out.elements) * width < 2 * kSectorBytes) return std::nullopt;
-  if (in.axis[0] == out.axis[0]) {
-    const int64_t run = axes.size[in.axis[0]] * width;
-    const bool sectors = width == kPackBytes && run % kSectorBytes == 0;
-    if (run >= (sectors ? kLongAlignedRunBytes : kLongRunBytes) || in.length == 1) return std::nullopt;
-  }
+  if (in.axis[0] == out.axis[0] && gathering_pays(problem, in, out)) return std::nullopt;
   const std::optional<Tiling> tiling = choose_tiling(problem, in, out, device);
   std::optional<TransposePlan> plan = tiling ? plan_for_tiling(problem, in, out, *tiling) : std::nullopt;
   if (plan && plan->grid.shared_bytes > device.max_shared_bytes) plan.reset();

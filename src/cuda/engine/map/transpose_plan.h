@@ -123,8 +123,7 @@ struct TransposePlan {
   Steps steps[kMaxAxes];
 };
 
-/// Nothing where tiles do not pay: the innermost runs are already long, or an array has no
-/// runs.
+/// Nothing where tiles do not pay: the arrays' runs can be copied as they are, or one has no runs.
 std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const DeviceInfo& device);
 
 }  // namespace eaves::cuda
