@@ -73,11 +73,15 @@ TEST(Linear, MatchesTheReference) {
 }
 
 TEST(Linear, TakesEveryFormatAtEveryNumberOfRows) {
+  // A GPU takes all the rows at once only by a weight that is tall enough to keep it busy.
+  const Shape wide{37, 800};
+  const Shape tall{on_cpu() ? 37 : target().traits.max_elements / 256, 288};
+  const std::vector<std::pair<int64_t, Shape>> products{{3, wide},  {13, wide}, {27, wide},
+                                                        {61, wide}, {27, tall}, {61, tall}};
   for (const DType type : {f16, bf16}) {
-    for (const int64_t rows : {3, 13, 27, 61}) {
+    for (const auto& [rows, shape] : products) {
       const auto expect = [&](const std::optional<SmallFormat>& format) {
         Case c;
-        const Shape shape{37, 800};
         const AnyWeight weight =
             format ? AnyWeight(c, *format, shape) : AnyWeight(c.input("weight", type, shape));
         expect_linear(c, c.input("x", type, {rows, shape[1]}), weight, f32);
