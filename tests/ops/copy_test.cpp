@@ -19,9 +19,9 @@ TEST(Copy, MovesBits) {
 }
 
 TEST(Copy, MovesRunsOfAnyLengthBetweenSlices) {
-  for_cases(120, [](Case& c) {
+  for_cases(160, [](Case& c) {
     const DType type = c.pick(kWidths);
-    const int64_t columns = c.note("columns", c.extent_near(c.pick({70, 200, 1100, 7000})));
+    const int64_t columns = c.note("columns", c.extent_near(c.pick({3, 13, 25, 70, 200, 1100, 7000})));
     const int64_t bands = c.pick({1, 1, 3, 8});
     const int64_t rows = std::max<int64_t>(2, target().traits.max_elements / 4 / (bands * columns));
     const auto sliced = [&](auto make, const std::string& name) {

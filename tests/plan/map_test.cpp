@@ -165,6 +165,16 @@ TEST(MovePlan, GathersOddRunsOnlyIntoAlignedPacksAlongOneAxis) {
   EXPECT_EQ(plan_move(permutation(4, {34, 8, 100001}, {1, 0, 2}), kH100).path, transposed);
 }
 
+TEST(MovePlan, TakesLoneElementsWhereRunsAreTooShortForTiles) {
+  EXPECT_EQ(plan_move(between_slices(2, 3, 0, 1), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(2, 3, 1, 0), kH100).path, strided);
+  EXPECT_EQ(plan_move(between_slices(2, 13, 0, 1), kH100).path, transposed);
+  EXPECT_EQ(plan_move(between_slices(4, 13, 0, 1), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(8, 13, 1, 0), kH100).path, scattered);
+  // A broadcast row.
+  EXPECT_EQ(plan_move(between_slices(4, 101, -101, 0), kH100).path, strided);
+}
+
 TEST(MovePlan, ATileBetweenTwoSlicesHoldsManyShortRuns) {
   for (const DeviceInfo& device : kDevices) {
     const MapPlan plan = plan_move(between_slices(2, 101, 3, 5), device);

@@ -65,8 +65,12 @@ template <class T, MapKernels Kernels, class Op>
 void launch_map(const Op& op, const MapArrays& arrays, const MapPlan& plan, const Queue& queue) {
   if (plan.path == MapPath::dense) return launch_dense<T, T>(op, arrays, plan, queue);
   if constexpr (Kernels != MapKernels::dense) {
-    if (plan.path == MapPath::aligned) return launch_aligned<T>(op, arrays, plan, queue);
+    if (plan.path == MapPath::aligned) return launch_aligned<T, kLanes<T>, kMapUnroll>(op, arrays, plan, queue);
     if (plan.path == MapPath::strided) return launch_strided<T>(op, arrays, plan, queue);
+    if constexpr (kLanes<T> > 1) {
+      if (plan.path == MapPath::scattered)
+        return launch_aligned<T, 1, kScatteredUnroll>(op, arrays, plan, queue);
+    }
     if constexpr (Op::kInputs == 2 && Op::kOutputs == 1) {
       if (plan.path == MapPath::periodic) return launch_periodic<T>(op, arrays, plan, queue);
     }

@@ -22,6 +22,30 @@ bool in_packs(const MapArrays& arrays, int array, int lanes) {
   return arrays.axes.inner_stride(array) == 1 && (bits & (lanes * arrays.width(array) - 1)) == 0;
 }
 
+bool has_flat_output(const Axes<MapArrays::kArrays>& axes) {
+  const auto& strides = axes.stride[MapArrays::kOut];
+  for (int axis = 1; axis < axes.rank; ++axis) {
+    if (strides[axis - 1] != strides[axis] * axes.size[axis]) return false;
+  }
+  return axes.inner_stride(MapArrays::kOut) == 1;
+}
+
+/// Whether the output, taken in order, falls into aligned packs.
+bool stores_packs(const MapArrays& arrays) {
+  const int lanes = kPackBytes / arrays.width(MapArrays::kOut);
+  return has_flat_output(arrays.axes) ||
+         (in_packs(arrays, MapArrays::kOut, lanes) && arrays.axes.inner_size() % lanes == 0);
+}
+
+/// A warp's lone elements lie side by side, and those of its packs do not. On an H200, bf16 runs of three into
+/// a slice reached 31% of a copy so, and 10% in packs. Short runs also have many packs that span two of them.
+bool scattering_pays(const MapArrays& arrays, int lanes) {
+  const Axes<MapArrays::kArrays>& axes = arrays.axes;
+  if (lanes == 1 || axes.count() > std::numeric_limits<int>::max() - kMapThreads * kScatteredUnroll)
+    return false;
+  return !stores_packs(arrays) || (axes.inner_size() <= kScatteredRun && (axes.rank > 2 || lanes == 2));
+}
+
 std::optional<MapPlan> plan_periodic(const MapArrays& arrays, int lanes, const DeviceInfo& device) {
   const Axes<MapArrays::kArrays>& axes = arrays.axes;
   const int64_t period = axes.inner_size();
@@ -54,6 +78,11 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
   const auto covering = [&](MapPath path, int each, int lead = 0) {
     return MapPlan{path, {ceil_div(count + lead, each * kMapThreads), kMapThreads}, lead};
   };
+  const auto in_turns = [&](MapPath path, int each, int turns) {
+    MapPlan plan = covering(path, each * turns);
+    plan.turns = turns;
+    return plan;
+  };
   bool whole_packs = true;
   bool has_column = false;
   for (int array = 0; array < MapArrays::kArrays; ++array) {
@@ -73,9 +102,7 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
       count / lanes <= std::numeric_limits<int>::max() - kMapThreads * kMapUnroll) {
     const int turns =
         count / lanes <= int64_t{2} * device.max_threads * device.multiprocessors ? 1 : kMapUnroll;
-    MapPlan plan = covering(aligned, lanes * turns);
-    plan.turns = turns;
-    return plan;
+    return in_turns(aligned, lanes, turns);
   }
   if (kernels == MapKernels::packs) {
     if (const auto plan = plan_periodic(arrays, lanes, device)) return *plan;
@@ -86,12 +113,10 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
       return {.path = tiled, .grid = tiles->grid, .tiles = tiles};
     if (!has_packs) return covering(elements, 1);
   }
-  bool flat_output = true;
-  for (int axis = 1; axis < axes.rank; ++axis)
-    flat_output = flat_output && axes.stride[0][axis - 1] == axes.stride[0][axis] * axes.size[axis];
+  if (scattering_pays(arrays, lanes)) return in_turns(scattered, 1, kScatteredUnroll);
   const int lead =
       static_cast<int>(address_of(arrays, MapArrays::kOut) / arrays.width(MapArrays::kOut) % lanes);
-  return covering(strided, lanes * kMapUnroll, flat_output ? lead : 0);
+  return covering(strided, lanes * kMapUnroll, has_flat_output(axes) ? lead : 0);
 }
 
 MapArrays arrays_of(const MoveProblem& problem) {
@@ -108,8 +133,10 @@ MapArrays arrays_of(const MoveProblem& problem) {
 }
 
 MapPlan plan_move(const MoveProblem& problem, const DeviceInfo& device) {
-  MapPlan plan = plan_map(arrays_of(problem), MapKernels::moves, device);
-  if (plan.path != dense && plan.path != elements) plan.transpose = plan_transpose(problem, device);
+  const MapArrays arrays = arrays_of(problem);
+  MapPlan plan = plan_map(arrays, MapKernels::moves, device);
+  if (plan.path != dense && plan.path != elements)
+    plan.transpose = plan_transpose(problem, stores_packs(arrays), device);
   if (plan.transpose) {
     plan.path = transposed;
     plan.grid = plan.transpose->grid;
@@ -118,7 +145,8 @@ MapPlan plan_move(const MoveProblem& problem, const DeviceInfo& device) {
 }
 
 std::ostream& operator<<(std::ostream& stream, MapPath path) {
-  constexpr std::array kNames{"dense", "aligned", "periodic", "strided", "tiled", "transposed", "elements"};
+  constexpr std::array kNames{"dense", "aligned",    "periodic",  "strided",
+                              "tiled", "transposed", "scattered", "elements"};
   return stream << kNames.at(static_cast<std::size_t>(path));
 }
 

@@ -11,6 +11,8 @@ namespace eaves::cuda {
 inline constexpr int kMapThreads = 256;
 /// The packs that a thread of map_aligned or map_strided has in flight.
 inline constexpr int kMapUnroll = 2;
+/// The same where a pack is one element. Eight were about as quick (H200).
+inline constexpr int kScatteredUnroll = 4;
 /// The packs of map_periodic that share one gather.
 inline constexpr int kPeriodicUnroll = 8;
 
@@ -21,6 +23,7 @@ enum class MapPath : std::uint8_t {
   strided,     // packs at any alignment
   tiled,       // through shared memory, with types known only at run time: transposed inputs, and rare types
   transposed,  // a move that reorders axes, or whose runs start within packs
+  scattered,   // several lone elements for each thread, where packs would be stored by element
   elements,    // an element for each thread: small problems, and whatever nothing else takes
 };
 
@@ -28,8 +31,8 @@ enum class MapPath : std::uint8_t {
 enum class MapKernels : std::uint8_t {
   untyped,  // only `tiled`
   dense,    // and `tiled`
-  packs,    // from `dense` to `tiled`
-  moves,    // `dense`, `aligned` and `strided`
+  packs,    // all but `transposed`
+  moves,    // `dense`, `aligned`, `strided` and `scattered`
 };
 
 struct MapPlan {
@@ -40,7 +43,7 @@ struct MapPlan {
   /// periodic: which input repeats, and how many packs lie between a thread's.
   int row = 0;
   int64_t step = 0;
-  /// aligned: the packs of a thread. One, unless that takes more threads than the GPU holds.
+  /// aligned, scattered: the packs of a thread. Aligned, it is one while the GPU has threads enough.
   int turns = 0;
   std::optional<TilePlan> tiles = std::nullopt;
   std::optional<TransposePlan> transpose = std::nullopt;

@@ -1,6 +1,8 @@
 #include "cuda/engine/map/transpose_plan.h"
 
+#include <algorithm>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "cuda/plan/banks.h"
@@ -13,6 +15,8 @@ namespace {
 constexpr int kLongAlignedRunBytes = 256;  // H100
 constexpr int kLongRunBytes = 2048;        // H100
 constexpr int kLongRunOfBytes = 6144;      // H200
+/// Tiles took runs of 25 bytes two to seven times as fast as packs did (H200).
+constexpr int kLeastRunBytes = 20;
 constexpr int kMaxInRunBytes = kWarp * kPackBytes;
 /// What the kernel keeps in shared memory about each run.
 constexpr int kRunRecordBytes = 16;
@@ -188,23 +192,25 @@ std::optional<TransposePlan> plan_for_tiling(const MoveProblem& problem, const C
   return plan;
 }
 
-/// Whether packs of the output, taken in order, are aligned.
-bool stores_packs(const MoveProblem& problem, const ContiguousAxes& out) {
-  const Axes<2>& axes = problem.axes;
-  int64_t bits = reinterpret_cast<std::intptr_t>(problem.out) | out.elements * problem.width;
-  for (int axis = 0; axis < axes.rank - out.length; ++axis)
-    bits |= axes.stride[MoveProblem::kOut][axis] * problem.width;
-  return out.length == axes.rank || bits % kPackBytes == 0;
+bool is_broadcast(const Axes<2>& axes) {
+  return std::ranges::count(std::span(axes.stride[MoveProblem::kIn]).first(axes.rank), 0) > 0;
 }
 
-/// Whether runs that both arrays share are best copied directly. On an H200 that reached 21% of a copy in bf16
-/// where the stores were not aligned, and 33 to 69% along several axes. Tiles reached about 78%.
-bool gathering_pays(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out) {
+/// Whether runs that both arrays share are best copied directly. On an H200, long bf16 runs reached 21% of a
+/// copy so without `stores_packs`, and 48 to 73% along several axes. Tiles reached about 78%.
+bool copying_pays(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
+                  bool stores_packs) {
   const int width = problem.width;
-  const int64_t run = problem.axes.size[in.axis[0]] * width;
+  const int64_t elements = problem.axes.size[in.axis[0]];
+  const int64_t run = elements * width;
   if (width == kPackBytes)
     return in.length == 1 || run >= (run % kSectorBytes == 0 ? kLongAlignedRunBytes : kLongRunBytes);
-  if (!stores_packs(problem, out)) return false;
+  // Tiles took a repeated row of five f32 at a quarter of the speed.
+  if (in.length == 1 && is_broadcast(problem.axes)) return true;
+  // Wide elements go well one by one.
+  if (elements <= kScatteredRun && std::min(in.length, out.length) == 1 && width >= (stores_packs ? 8 : 4))
+    return true;
+  if (!stores_packs) return false;
   if (problem.axes.rank > 2) return width == 1 && run >= kLongRunOfBytes;
   // A pack that spans two runs is gathered by element, which costs little if it has just two.
   return run >= kLongRunBytes || (in.length == 1 && (run % kPackBytes == 0 || 2 * width == kPackBytes));
@@ -212,14 +218,16 @@ bool gathering_pays(const MoveProblem& problem, const ContiguousAxes& in, const 
 
 }  // namespace
 
-std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const DeviceInfo& device) {
+std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, bool stores_packs,
+                                            const DeviceInfo& device) {
   const Axes<2>& axes = problem.axes;
   const int width = problem.width;
 
   const ContiguousAxes in(axes, MoveProblem::kIn);
   const ContiguousAxes out(axes, MoveProblem::kOut);
-  if (axes.rank == 1 || std::min(in.elements, out.elements) * width < 2 * kSectorBytes) return std::nullopt;
-  if (in.axis[0] == out.axis[0] && gathering_pays(problem, in, out)) return std::nullopt;
+  const int least_run = width == kPackBytes || is_broadcast(axes) ? 2 * kSectorBytes : kLeastRunBytes;
+  if (axes.rank == 1 || std::min(in.elements, out.elements) * width < least_run) return std::nullopt;
+  if (in.axis[0] == out.axis[0] && copying_pays(problem, in, out, stores_packs)) return std::nullopt;
   const std::optional<Tiling> tiling = choose_tiling(problem, in, out, device);
   std::optional<TransposePlan> plan = tiling ? plan_for_tiling(problem, in, out, *tiling) : std::nullopt;
   if (plan && plan->grid.shared_bytes > device.max_shared_bytes) plan.reset();

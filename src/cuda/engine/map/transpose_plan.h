@@ -123,7 +123,12 @@ struct TransposePlan {
   Steps steps[kMaxAxes];
 };
 
-/// Nothing where tiles do not pay: the arrays' runs can be copied as they are, or one has no runs.
-std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, const DeviceInfo& device);
+/// Runs of up to so many elements may be best moved an element at a time (H200).
+inline constexpr int kScatteredRun = 32;
+
+/// Nothing where tiles do not pay: the arrays' runs can be copied as they are, or one has no runs. With
+/// `stores_packs`, a direct copy would write aligned packs.
+std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, bool stores_packs,
+                                            const DeviceInfo& device);
 
 }  // namespace eaves::cuda
