@@ -94,6 +94,18 @@ TEST(MapPlan, NamesThePathOfEachKindOfView) {
   EXPECT_EQ(path(7, {bf16, {1, kRows}}), elements);
 }
 
+TEST(MapPlan, ShortRowsWithGapsInTheOutputGoElementByElement) {
+  const auto path = [](int64_t columns, int64_t gap) {
+    const Operand sliced{bf16, {columns + 2, 1}};
+    MapArrays arrays = arrays_for({1 << 20, columns}, bf16, {sliced, sliced});
+    arrays.axes.stride[MapArrays::kOut][0] += gap;
+    return plan_map(arrays, MapKernels::packs, kH100).path;
+  };
+  EXPECT_EQ(path(3, 1), scattered);
+  EXPECT_EQ(path(3, 0), tiled);
+  EXPECT_EQ(path(101, 1), tiled);
+}
+
 TEST(MapPlan, ReadsAnImageOnceInWholePixels) {
   constexpr int64_t kPixels = int64_t{384} * 384;
   const Operand channels{f32, {0, 1, 0}};

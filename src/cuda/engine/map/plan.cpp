@@ -46,6 +46,13 @@ bool scattering_pays(const MapArrays& arrays, int lanes) {
   return !stores_packs(arrays) || (axes.inner_size() <= kScatteredRun && (axes.rank > 2 || lanes == 2));
 }
 
+/// Unless a tile is flat, each row takes whole sectors' worth of threads. On an H200, bf16 `add` reached 7% of
+/// a copy with 3 columns, and 13 to 26% with 13. A transposed input needs its tile all the same.
+bool leaves_threads_idle(const MapTile& tile, const MapArrays& arrays) {
+  constexpr int kLeastColumns = 16;
+  return !tile.flat && tile.all_columns < kLeastColumns && arrays.transposed_axis() < 0;
+}
+
 std::optional<MapPlan> plan_periodic(const MapArrays& arrays, int lanes, const DeviceInfo& device) {
   const Axes<MapArrays::kArrays>& axes = arrays.axes;
   const int64_t period = axes.inner_size();
@@ -109,7 +116,8 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
   }
   if (kernels != MapKernels::moves && (!has_packs || has_column || axes.rank > 1)) {
     if (few) return covering(elements, 1);
-    if (const auto tiles = plan_tiles(arrays, device))
+    const auto tiles = plan_tiles(arrays, device);
+    if (tiles && !(has_packs && leaves_threads_idle(tiles->tile, arrays) && scattering_pays(arrays, lanes)))
       return {.path = tiled, .grid = tiles->grid, .tiles = tiles};
     if (!has_packs) return covering(elements, 1);
   }
