@@ -67,6 +67,19 @@ void collapse(Axes<Arrays>& axes, int key) {
   axes.rank = last + 1;
 }
 
+/// One array of a loop nest, with the axes merged that it alone would allow.
+template <int Arrays>
+Axes<1> axes_of(const Axes<Arrays>& axes, int array) {
+  Axes<1> own;
+  for (int i = 0; i < axes.rank; ++i) {
+    const int64_t stride = axes.stride[array][i];
+    if (own.rank == 0 || own.inner_stride(0) != stride * axes.size[i]) own.size[own.rank++] = 1;
+    own.size[own.rank - 1] *= axes.size[i];
+    own.stride[0][own.rank - 1] = stride;
+  }
+  return own;
+}
+
 /// Reverses the axes along which one array runs backwards. Returns each array's new first element.
 template <int Arrays>
 PerArray<Arrays> flip_axes(Axes<Arrays>& axes, int key) {

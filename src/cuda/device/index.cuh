@@ -2,24 +2,11 @@
 
 // From a flat index to offsets in strided arrays, with no division instruction.
 
-#include "core/operand.h"
+#include "core/axes.h"
 #include "cuda/device/pack.cuh"
 #include "cuda/plan/divisor.h"
 
 namespace eaves::cuda {
-
-/// One array of a loop nest, with the axes merged that it alone would allow.
-template <int Arrays>
-Axes<1> axes_of(const Axes<Arrays>& axes, int array) {
-  Axes<1> own;
-  for (int i = 0; i < axes.rank; ++i) {
-    const int64_t stride = axes.stride[array][i];
-    if (own.rank == 0 || own.inner_stride(0) != stride * axes.size[i]) own.size[own.rank++] = 1;
-    own.size[own.rank - 1] *= axes.size[i];
-    own.stride[0][own.rank - 1] = stride;
-  }
-  return own;
-}
 
 template <int Arrays>
 using Offsets = std::array<int64_t, Arrays>;

@@ -23,11 +23,7 @@ bool in_packs(const MapArrays& arrays, int array, int lanes) {
 }
 
 bool has_flat_output(const Axes<MapArrays::kArrays>& axes) {
-  const auto& strides = axes.stride[MapArrays::kOut];
-  for (int axis = 1; axis < axes.rank; ++axis) {
-    if (strides[axis - 1] != strides[axis] * axes.size[axis]) return false;
-  }
-  return axes.inner_stride(MapArrays::kOut) == 1;
+  return axes_of(axes, MapArrays::kOut).rank == 1 && axes.inner_stride(MapArrays::kOut) == 1;
 }
 
 /// Whether the output, taken in order, falls into aligned packs.

@@ -2,6 +2,8 @@
 
 // What an operation tells the row engine of its arrays.
 
+#include <algorithm>
+
 #include "core/axes.h"
 
 namespace eaves::cuda {
@@ -24,6 +26,13 @@ struct RowJob {
   /// Whether the operation's visible() may hide the end of a row, which is then not read.
   bool ragged = false;
   Axes<kRowArrays> rows;
+
+  /// Whether every operand but a boolean mask has the first one's type.
+  [[nodiscard]] bool has_one_type() const {
+    return std::ranges::all_of(operands, [&](const Operand& operand) {
+      return operand.data == nullptr || operand.type == operands[0].type || operand.type == DType::boolean;
+    });
+  }
 
   /// Takes a Problem's row axes. Its array i becomes array places[i], and the others get strides of zero.
   template <int Arrays>

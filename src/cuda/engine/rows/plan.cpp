@@ -267,11 +267,7 @@ class Planner {
   /// A thread takes one chunk of any types, or two of one 16-bit type. On an H200, the second took bf16 softmax
   /// of 25 columns from 56% of a copy to 80%, and of 32 from 80% to 89%.
   [[nodiscard]] bool suits_one_thread() const {
-    const DType type = job_.operands[0].type;
-    const auto is_alike = [&](const RowJob::Operand& operand) {
-      return operand.data == nullptr || operand.type == type || operand.type == DType::boolean;
-    };
-    const int chunks = size_of(type) == 2 && std::ranges::all_of(job_.operands, is_alike) ? 2 : 1;
+    const int chunks = size_of(job_.operands[0].type) == 2 && job_.has_one_type() ? 2 : 1;
     return traits_.short_rows && traits_.compute_width == sizeof(float) && plan_.tree.lanes == 1 &&
            job_.columns * traits_.compute_width <= chunks * kChunkBytes;
   }

@@ -55,7 +55,7 @@ struct RowLaunch : RowPlan {
         segments(static_cast<int>(std::min<int64_t>(tree.segments, std::numeric_limits<int>::max()))),
         joining_lanes(power_of_two(row_teams, 1, kWarp)),
         joining_blocks(power_of_two(grid.cluster, 1, kWarp)),
-        common_type(1U << static_cast<int>(operands[0].type)),
+        common_type(job.has_one_type() ? 1U << static_cast<int>(operands[0].type) : 0),
         slice_count(slices),
         adjacent_count(bands_adjacent ? job.rows.count() / band_rows : ceil_div<int64_t>(band_rows, tile_rows)),
         teams_of_a_row(row_teams),
@@ -66,7 +66,6 @@ struct RowLaunch : RowPlan {
       const Staging& staging = operands[array];
       if (staging.mover == Mover::absent || staging.mover == Mover::sums) continue;
       if (ragged || axes_of(job.rows, array).rank > 1 || staging.row_stride != 0) varying |= 1U << array;
-      if (staging.type != operands[0].type && staging.type != DType::boolean) common_type = 0;
       if (staging.bulk) bulk |= 1U << array;
       if (!staging.aligned_quads) all_aligned = 0;
       (staging.mover == Mover::spans ? spans : strided) |= 1U << array;
