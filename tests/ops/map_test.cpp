@@ -208,7 +208,8 @@ TEST(Map, GivesTheSameBitsInEveryLayout) {
     // More elements than a GPU has threads, or every case would take the path for small ones.
     const int64_t elements = std::min<int64_t>(target().traits.max_elements, c.pick({10'000, 20'000, 300'000}));
     const int64_t batch = c.pick({1, 1, 2, 3});
-    const int64_t side = c.pick({c.extent(elements / batch), 8 * c.extent(64), c.integer(2, 5)});
+    const int64_t side =
+        c.pick({c.extent(elements / batch), 8 * c.extent(64), c.integer(2, 5), c.integer(6, 99)});
     const int64_t other = std::max<int64_t>(1, elements / batch / side);
     const Shape shape = c.note("shape", c.chance(0.5) ? Shape{batch, side, other} : Shape{batch, other, side});
     const int op = c.note("0 add, 1 swiglu, 2 convert, 3 cap", static_cast<int>(c.integer(0, 3)));

@@ -95,15 +95,25 @@ TEST(MapPlan, NamesThePathOfEachKindOfView) {
 }
 
 TEST(MapPlan, ShortRowsWithGapsInTheOutputGoElementByElement) {
-  const auto path = [](int64_t columns, int64_t gap) {
-    const Operand sliced{bf16, {columns + 2, 1}};
-    MapArrays arrays = arrays_for({1 << 20, columns}, bf16, {sliced, sliced});
-    arrays.axes.stride[MapArrays::kOut][0] += gap;
-    return plan_map(arrays, MapKernels::packs, kH100).path;
-  };
-  EXPECT_EQ(path(3, 1), scattered);
-  EXPECT_EQ(path(3, 0), tiled);
-  EXPECT_EQ(path(101, 1), tiled);
+  for (const MapKernels kernels : {MapKernels::untyped, MapKernels::dense, MapKernels::packs}) {
+    const auto path = [&](int64_t columns, int64_t gap, bool transposes = false) {
+      constexpr int64_t kRows = 1 << 20;
+      const Operand input{bf16, transposes ? Sizes{1, kRows} : Sizes{columns + 3, 1}};
+      MapArrays arrays = arrays_for({kRows, columns}, bf16, {input, input});
+      arrays.axes.stride[MapArrays::kOut][0] += gap;
+      return plan_map(arrays, kernels, kH100).path;
+    };
+    EXPECT_EQ(path(3, 1), scattered);
+    EXPECT_EQ(path(3, 13), scattered);
+    EXPECT_EQ(path(49, 1), scattered);
+    EXPECT_EQ(path(13, 1, true), scattered);
+    EXPECT_EQ(path(3, 0), tiled);
+    EXPECT_EQ(path(48, 16), tiled);
+    EXPECT_EQ(path(49, 1, true), tiled);
+    EXPECT_EQ(path(101, 1), tiled);
+    // The last row lies too far for an int.
+    EXPECT_EQ(path(3, 4096), tiled);
+  }
 }
 
 TEST(MapPlan, ReadsAnImageOnceInWholePixels) {
@@ -137,10 +147,11 @@ TEST(MapPlan, TilesCanBeLaunchedAndCoverEveryElement) {
         arrays_for(shape, std::array{e4m3, bf16, f32}.at(random() % 3), {operand(), operand(), operand()});
     const MapPlan plan = plan_map(arrays, MapKernels::untyped, device);
     ASSERT_TRUE(can_launch(plan.grid, kMapThreads, device)) << trial << ", " << plan;
-    const int64_t each = plan.tiles ? plan.tiles->tile.rows * plan.tiles->tile.columns : plan.grid.threads;
+    const int lone = plan.grid.threads * (plan.path == scattered ? kScatteredUnroll : 1);
+    const int64_t each = plan.tiles ? plan.tiles->tile.rows * plan.tiles->tile.columns : lone;
     ASSERT_GE(plan.grid.blocks * each, arrays.axes.count()) << trial << ", " << plan;
     // Only small problems are left to the slow path.
-    ASSERT_TRUE(plan.tiles || shape[1] * shape[2] < 256 ||
+    ASSERT_TRUE(plan.path != elements || shape[1] * shape[2] < 256 ||
                 arrays.axes.count() <= int64_t{device.max_threads} * device.multiprocessors)
         << trial << ", " << plan;
   }
@@ -177,12 +188,23 @@ TEST(MovePlan, GathersOddRunsOnlyIntoAlignedPacksAlongOneAxis) {
   EXPECT_EQ(plan_move(permutation(4, {34, 8, 100001}, {1, 0, 2}), kH100).path, transposed);
 }
 
+TEST(MovePlan, GathersShortRunsOfWholePacksAlongAnyAxes) {
+  MoveProblem problem = permutation(1, {8, 1 << 16, 51}, {1, 0, 2});
+  problem.axes.size[2] = 48;
+  std::ranges::copy(strides_for({1 << 16, 8, 48}), problem.axes.stride[MoveProblem::kOut]);
+  EXPECT_EQ(plan_move(problem, kH100).path, strided);
+}
+
 TEST(MovePlan, TakesLoneElementsWhereRunsAreTooShortForTiles) {
   EXPECT_EQ(plan_move(between_slices(2, 3, 0, 1), kH100).path, scattered);
-  EXPECT_EQ(plan_move(between_slices(2, 3, 1, 0), kH100).path, strided);
-  EXPECT_EQ(plan_move(between_slices(2, 13, 0, 1), kH100).path, transposed);
-  EXPECT_EQ(plan_move(between_slices(4, 13, 0, 1), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(2, 49, 1, 0), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(1, 49, 0, 1), kH100).path, scattered);
   EXPECT_EQ(plan_move(between_slices(8, 13, 1, 0), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(1, 49, 1, 0), kH100).path, transposed);
+  EXPECT_EQ(plan_move(between_slices(2, 48, 1, 0), kH100).path, strided);
+  // Rows too far apart for an int.
+  EXPECT_EQ(plan_move(between_slices(2, 49, 0, 1 << 16), kH100).path, transposed);
+  EXPECT_EQ(plan_move(between_slices(2, 49, -(1 << 16), 1), kH100).path, transposed);
   // A broadcast row.
   EXPECT_EQ(plan_move(between_slices(4, 101, -101, 0), kH100).path, strided);
 }

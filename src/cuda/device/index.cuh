@@ -54,6 +54,29 @@ struct Indexer {
     return offsets;
   }
 
+  /// The offsets of several indices, in one walk over the axes. They must fit in an Index.
+  template <std::size_t N>
+  [[nodiscard]] EAVES_DEVICE auto each(std::array<Index, N> indices) const {
+    std::array<std::array<Index, Arrays>, N> offsets{};
+    const auto advance = [&](std::size_t n, const Axis& along, Index steps) {
+#pragma unroll
+      for (int array = 0; array < Arrays; ++array)
+        offsets[n][array] += steps * static_cast<Index>(along.stride[array]);
+    };
+#pragma unroll 1
+    for (int i = 0; i < rank - 1; ++i) {
+#pragma unroll
+      for (std::size_t n = 0; n < N; ++n) {
+        const auto [outer, position] = axis[i].size.divide(indices[n]);
+        advance(n, axis[i], position);
+        indices[n] = outer;
+      }
+    }
+#pragma unroll
+    for (std::size_t n = 0; n < N; ++n) advance(n, axis[rank - 1], indices[n]);
+    return offsets;
+  }
+
   /// One array's offset, for kernels that cannot spare the registers for all.
   [[nodiscard]] EAVES_DEVICE int64_t offset(Index index, int array) const {
     if (MaxAxes == 1 || (linear >> array & 1) != 0) return index * axis[0].stride[array];

@@ -49,40 +49,41 @@ struct AlignedMap : MapArgs<Op> {
   SmallIndexer<kArraysOf<Op>> offsets;
 };
 
-/// Runs of whole, aligned packs, such as the rows of a matrix with a bias, or with a broadcast column. Any
-/// layout is that if a pack has just one element.
-template <class Op, class T, int N, int Unroll>
+/// Runs of whole, aligned packs, such as the rows of a matrix with a bias, or with a broadcast column.
+template <class Op, class T>
 __global__ void __launch_bounds__(kMapThreads) map_aligned(const __grid_constant__ AlignedMap<Op> args) {
   const int first = static_cast<int>(block_index()) * args.block_packs;
   const int start = first + thread_index();
   const int end = std::min(first + args.block_packs, args.packs);
-  const auto is_column = [&](int i) { return N > 1 && args.offsets.axis[0].stride[Op::kOutputs + i] == 0; };
+  const auto is_column = [&](int i) {
+    return kLanes<T> > 1 && args.offsets.axis[0].stride[Op::kOutputs + i] == 0;
+  };
   admit_next_kernel();
   begin_kernel();
   Op op = args.op;
   op.prepare();
   if (op.idle()) return;
 
-  Pack<T, N> in[Unroll][Op::kInputs];
-  Offsets<kArraysOf<Op>> at[Unroll];
+  Pack<T> in[kMapUnroll][Op::kInputs];
+  Offsets<kArraysOf<Op>> at[kMapUnroll];
 #pragma unroll
-  for (int u = 0; u < Unroll; ++u) {
+  for (int u = 0; u < kMapUnroll; ++u) {
     if (start + u * kMapThreads >= end) break;
     at[u] = args.offsets(start + u * kMapThreads);
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
       const T* from = static_cast<const T*>(args.in[i].data) + at[u][Op::kOutputs + i];
-      in[u][i] = is_column(i) ? load_some<T, N>(from, 0, 1) : load<T, N>(from);
+      in[u][i] = is_column(i) ? load_some(from, 0, 1) : load(from);
     }
   }
 #pragma unroll
-  for (int u = 0; u < Unroll; ++u) {
+  for (int u = 0; u < kMapUnroll; ++u) {
     if (start + u * kMapThreads >= end) break;
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
       if (!is_column(i)) continue;
 #pragma unroll
-      for (int lane = 1; lane < N; ++lane) in[u][i].insert(lane, in[u][i].bits(0));
+      for (int lane = 1; lane < kLanes<T>; ++lane) in[u][i].insert(lane, in[u][i].bits(0));
     }
     const auto out = map_packs<T>(op, in[u]);
 #pragma unroll
@@ -153,12 +154,12 @@ __global__ void __launch_bounds__(kMapThreads, Op::kOutputs > 1          ? 2
   }
 }
 
-template <class T, int N, int Unroll, class Op>
+template <class T, class Op>
 void launch_aligned(const Op& op, const MapArrays& arrays, const MapPlan& plan, const Queue& queue) {
   auto packs = axes_for<Op>(arrays);
-  packs.size[packs.rank - 1] /= N;
-  for (auto& strides : packs.stride) strides[packs.rank - 1] *= N;
-  launch(map_aligned<Op, T, N, Unroll>, plan.grid, queue,
+  packs.size[packs.rank - 1] /= kLanes<T>;
+  for (auto& strides : packs.stride) strides[packs.rank - 1] *= kLanes<T>;
+  launch(map_aligned<Op, T>, plan.grid, queue,
          {{op, arrays},
           static_cast<int>(packs.count()),
           plan.turns * kMapThreads,

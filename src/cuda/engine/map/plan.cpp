@@ -10,6 +10,11 @@ namespace {
 
 using enum MapPath;
 
+/// Lone elements are level with tiles at about 100 elements a run, and ahead below that. Where they read across
+/// a transposed input, or stand against packs of bytes, they are ahead at 13 and behind at 25 or 31 (H200).
+constexpr int kShortRun = 96;
+constexpr int kTinyRun = 16;
+
 int64_t address_of(const MapArrays& arrays, int array) {
   return reinterpret_cast<std::intptr_t>(arrays[array].data);
 }
@@ -33,20 +38,45 @@ bool stores_packs(const MapArrays& arrays) {
          (in_packs(arrays, MapArrays::kOut, lanes) && arrays.axes.inner_size() % lanes == 0);
 }
 
-/// A warp's lone elements lie side by side, and those of its packs do not. On an H200, bf16 runs of three into
-/// a slice reached 31% of a copy so, and 10% in packs. Short runs also have many packs that span two of them.
-bool scattering_pays(const MapArrays& arrays, int lanes) {
+/// Whether `scattered` can take a problem: it counts and finds elements in ints.
+bool can_scatter(const MapArrays& arrays) {
+  constexpr int64_t kMost = std::numeric_limits<int>::max() - kMapThreads * kScatteredUnroll;
   const Axes<MapArrays::kArrays>& axes = arrays.axes;
-  if (lanes == 1 || axes.count() > std::numeric_limits<int>::max() - kMapThreads * kScatteredUnroll)
-    return false;
-  return !stores_packs(arrays) || (axes.inner_size() <= kScatteredRun && (axes.rank > 2 || lanes == 2));
+  for (const auto& strides : axes.stride) {
+    int64_t reach = 0;
+    for (int axis = 0; axis < axes.rank; ++axis) reach += (axes.size[axis] - 1) * std::abs(strides[axis]);
+    if (reach > kMost) return false;
+  }
+  return axes.count() <= kMost && arrays.width(MapArrays::kOut) < kPackBytes;
 }
 
-/// Unless a tile is flat, each row takes whole sectors' worth of threads. On an H200, bf16 `add` reached 7% of
-/// a copy with 3 columns, and 13 to 26% with 13. A transposed input needs its tile all the same.
+/// Whether runs are so short that lone elements are quicker than packs or tiles.
+bool has_short_runs(const MapArrays& arrays) {
+  const Axes<MapArrays::kArrays>& axes = arrays.axes;
+  if (!stores_packs(arrays)) return axes.inner_size() < kShortRun;
+  // Packs of narrow elements stay ahead where none spans two runs, or they only repeat a column.
+  const int width = arrays.width(MapArrays::kOut);
+  const bool is_column = axes.rank == 2 && axes.inner_stride(MapArrays::kIn) == 0;
+  if (width < 4 && (axes.inner_size() * width % kPackBytes == 0 || is_column)) return false;
+  return axes.inner_size() < (width == 1 ? kTinyRun : kShortRun);
+}
+
+/// Whether packs would be loaded or stored by element. A warp's lone elements lie side by side, and those of
+/// its packs do not: on an H200, bf16 runs of three into a slice reached 36% of a copy so, and 10% in packs.
+bool splits_packs(const MapArrays& arrays) {
+  for (int array = MapArrays::kIn; array < MapArrays::kArrays; ++array) {
+    const int64_t step = arrays.axes.inner_stride(array);
+    if (step != 0 && step != 1) return true;
+  }
+  return !stores_packs(arrays) || has_short_runs(arrays);
+}
+
+/// Unless a tile is flat, each row takes whole sectors' worth of threads, and one more for a halo. On an H200,
+/// bf16 `add` into a slice of 3 columns reached 11% of a copy so, and 46% by lone elements.
 bool leaves_threads_idle(const MapTile& tile, const MapArrays& arrays) {
-  constexpr int kLeastColumns = 16;
-  return !tile.flat && tile.all_columns < kLeastColumns && arrays.transposed_axis() < 0;
+  if (tile.flat) return false;
+  if (tile.halo == 0) return tile.all_columns * arrays.width(MapArrays::kOut) < kSectorBytes;
+  return tile.all_columns < (arrays.transposed_axis() < 0 ? kShortRun : kTinyRun);
 }
 
 std::optional<MapPlan> plan_periodic(const MapArrays& arrays, int lanes, const DeviceInfo& device) {
@@ -81,11 +111,6 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
   const auto covering = [&](MapPath path, int each, int lead = 0) {
     return MapPlan{path, {ceil_div(count + lead, each * kMapThreads), kMapThreads}, lead};
   };
-  const auto in_turns = [&](MapPath path, int each, int turns) {
-    MapPlan plan = covering(path, each * turns);
-    plan.turns = turns;
-    return plan;
-  };
   bool whole_packs = true;
   bool has_column = false;
   for (int array = 0; array < MapArrays::kArrays; ++array) {
@@ -105,7 +130,9 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
       count / lanes <= std::numeric_limits<int>::max() - kMapThreads * kMapUnroll) {
     const int turns =
         count / lanes <= int64_t{2} * device.max_threads * device.multiprocessors ? 1 : kMapUnroll;
-    return in_turns(aligned, lanes, turns);
+    MapPlan plan = covering(aligned, lanes * turns);
+    plan.turns = turns;
+    return plan;
   }
   if (kernels == MapKernels::packs) {
     if (const auto plan = plan_periodic(arrays, lanes, device)) return *plan;
@@ -113,11 +140,12 @@ MapPlan plan_map(const MapArrays& arrays, MapKernels kernels, const DeviceInfo& 
   if (kernels != MapKernels::moves && (!has_packs || has_column || axes.rank > 1)) {
     if (few) return covering(elements, 1);
     const auto tiles = plan_tiles(arrays, device);
-    if (tiles && !(has_packs && leaves_threads_idle(tiles->tile, arrays) && scattering_pays(arrays, lanes)))
-      return {.path = tiled, .grid = tiles->grid, .tiles = tiles};
+    if (can_scatter(arrays) && (tiles ? leaves_threads_idle(tiles->tile, arrays) : !has_packs))
+      return covering(scattered, kScatteredUnroll);
+    if (tiles) return {.path = tiled, .grid = tiles->grid, .tiles = tiles};
     if (!has_packs) return covering(elements, 1);
   }
-  if (scattering_pays(arrays, lanes)) return in_turns(scattered, 1, kScatteredUnroll);
+  if (splits_packs(arrays) && can_scatter(arrays)) return covering(scattered, kScatteredUnroll);
   const int lead =
       static_cast<int>(address_of(arrays, MapArrays::kOut) / arrays.width(MapArrays::kOut) % lanes);
   return covering(strided, lanes * kMapUnroll, has_flat_output(axes) ? lead : 0);
@@ -139,8 +167,10 @@ MapArrays arrays_of(const MoveProblem& problem) {
 MapPlan plan_move(const MoveProblem& problem, const DeviceInfo& device) {
   const MapArrays arrays = arrays_of(problem);
   MapPlan plan = plan_map(arrays, MapKernels::moves, device);
-  if (plan.path != dense && plan.path != elements)
-    plan.transpose = plan_transpose(problem, stores_packs(arrays), device);
+  if (plan.path != dense && plan.path != elements) {
+    const DirectCopy direct{stores_packs(arrays), plan.path == scattered && has_short_runs(arrays)};
+    plan.transpose = plan_transpose(problem, direct, device);
+  }
   if (plan.transpose) {
     plan.path = transposed;
     plan.grid = plan.transpose->grid;

@@ -11,7 +11,7 @@ namespace eaves::cuda {
 inline constexpr int kMapThreads = 256;
 /// The packs that a thread of map_aligned or map_strided has in flight.
 inline constexpr int kMapUnroll = 2;
-/// The same where a pack is one element. Eight were about as quick (H200).
+/// The lone elements of a thread on the path `scattered`. Eight were quicker only for bytes (H200).
 inline constexpr int kScatteredUnroll = 4;
 /// The packs of map_periodic that share one gather.
 inline constexpr int kPeriodicUnroll = 8;
@@ -23,16 +23,16 @@ enum class MapPath : std::uint8_t {
   strided,     // packs at any alignment
   tiled,       // through shared memory, with types known only at run time: transposed inputs, and rare types
   transposed,  // a move that reorders axes, or whose runs start within packs
-  scattered,   // several lone elements for each thread, where packs would be stored by element
+  scattered,   // several lone elements for each thread: short runs, and steps
   elements,    // an element for each thread: small problems, and whatever nothing else takes
 };
 
-/// The paths that are compiled for a problem's types, beside `elements`.
+/// The paths that are compiled for a problem's types, beside `scattered` and `elements`.
 enum class MapKernels : std::uint8_t {
   untyped,  // only `tiled`
   dense,    // and `tiled`
   packs,    // all but `transposed`
-  moves,    // `dense`, `aligned`, `strided` and `scattered`
+  moves,    // `dense`, `aligned` and `strided`
 };
 
 struct MapPlan {
@@ -43,7 +43,7 @@ struct MapPlan {
   /// periodic: which input repeats, and how many packs lie between a thread's.
   int row = 0;
   int64_t step = 0;
-  /// aligned, scattered: the packs of a thread. Aligned, it is one while the GPU has threads enough.
+  /// aligned: the packs of a thread, which is one while the GPU has threads enough.
   int turns = 0;
   std::optional<TilePlan> tiles = std::nullopt;
   std::optional<TransposePlan> transpose = std::nullopt;

@@ -199,26 +199,24 @@ bool is_broadcast(const Axes<2>& axes) {
 /// Whether runs that both arrays share are best copied directly. On an H200, long bf16 runs reached 21% of a
 /// copy so without `stores_packs`, and 48 to 73% along several axes. Tiles reached about 78%.
 bool copying_pays(const MoveProblem& problem, const ContiguousAxes& in, const ContiguousAxes& out,
-                  bool stores_packs) {
+                  DirectCopy direct) {
   const int width = problem.width;
-  const int64_t elements = problem.axes.size[in.axis[0]];
-  const int64_t run = elements * width;
+  const int64_t run = problem.axes.size[in.axis[0]] * width;
   if (width == kPackBytes)
     return in.length == 1 || run >= (run % kSectorBytes == 0 ? kLongAlignedRunBytes : kLongRunBytes);
   // Tiles took a repeated row of five f32 at a quarter of the speed.
   if (in.length == 1 && is_broadcast(problem.axes)) return true;
-  // Wide elements go well one by one.
-  if (elements <= kScatteredRun && std::min(in.length, out.length) == 1 && width >= (stores_packs ? 8 : 4))
-    return true;
-  if (!stores_packs) return false;
-  if (problem.axes.rank > 2) return width == 1 && run >= kLongRunOfBytes;
+  // Between two dense arrays, a tile joins short runs into long ones.
+  if (direct.scatters_runs && std::min(in.length, out.length) == 1) return true;
+  if (!direct.stores_packs) return false;
+  if (run >= kLongRunBytes) return problem.axes.rank == 2 || (width == 1 && run >= kLongRunOfBytes);
   // A pack that spans two runs is gathered by element, which costs little if it has just two.
-  return run >= kLongRunBytes || (in.length == 1 && (run % kPackBytes == 0 || 2 * width == kPackBytes));
+  return in.length == 1 && (run % kPackBytes == 0 || (2 * width == kPackBytes && problem.axes.rank == 2));
 }
 
 }  // namespace
 
-std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, bool stores_packs,
+std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, DirectCopy direct,
                                             const DeviceInfo& device) {
   const Axes<2>& axes = problem.axes;
   const int width = problem.width;
@@ -227,7 +225,7 @@ std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, bool sto
   const ContiguousAxes out(axes, MoveProblem::kOut);
   const int least_run = width == kPackBytes || is_broadcast(axes) ? 2 * kSectorBytes : kLeastRunBytes;
   if (axes.rank == 1 || std::min(in.elements, out.elements) * width < least_run) return std::nullopt;
-  if (in.axis[0] == out.axis[0] && copying_pays(problem, in, out, stores_packs)) return std::nullopt;
+  if (in.axis[0] == out.axis[0] && copying_pays(problem, in, out, direct)) return std::nullopt;
   const std::optional<Tiling> tiling = choose_tiling(problem, in, out, device);
   std::optional<TransposePlan> plan = tiling ? plan_for_tiling(problem, in, out, *tiling) : std::nullopt;
   if (plan && plan->grid.shared_bytes > device.max_shared_bytes) plan.reset();

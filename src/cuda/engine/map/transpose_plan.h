@@ -123,12 +123,16 @@ struct TransposePlan {
   Steps steps[kMaxAxes];
 };
 
-/// Runs of up to so many elements may be best moved an element at a time (H200).
-inline constexpr int kScatteredRun = 32;
+/// How a move would go without tiles.
+struct DirectCopy {
+  /// The output falls into aligned packs.
+  bool stores_packs;
+  /// The runs are short, and would go by lone elements.
+  bool scatters_runs;
+};
 
-/// Nothing where tiles do not pay: the arrays' runs can be copied as they are, or one has no runs. With
-/// `stores_packs`, a direct copy would write aligned packs.
-std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, bool stores_packs,
+/// Nothing where tiles do not pay: the arrays' runs can be copied as they are, or one has no runs.
+std::optional<TransposePlan> plan_transpose(const MoveProblem& problem, DirectCopy direct,
                                             const DeviceInfo& device);
 
 }  // namespace eaves::cuda
