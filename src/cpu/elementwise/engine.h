@@ -58,11 +58,13 @@ HWY_FLATTEN void map_span(const MapOptions& options, const Output* outputs, cons
     for (int n = 0; n < Vectors * Op::kOutputs; ++n)
       store(results[n % Vectors][n / Vectors], out[n / Vectors] + i + n % Vectors * kLanes<C>, lanes);
   };
+  // On an AMD EPYC (Zen 3), sums were about 6% quicker at a quarter of the distance, and conversions 9% slower.
+  constexpr int64_t kAhead = kPrefetchBytes / (HWY_TARGET == HWY_AVX2 && Op::kCheap && Op::kInputs > 1 ? 4 : 1);
   const auto fetch = [&](int64_t at) {
     HWY_UNROLL(4)
-    for (const In* input : in) prefetch(input + at);
+    for (const In* input : in) prefetch(input + at, kAhead);
     HWY_UNROLL(4)
-    for (const Out* output : out) prefetch(output + at);
+    for (const Out* output : out) prefetch(output + at, kAhead);
   };
 
   int64_t i = 0;
