@@ -134,5 +134,5 @@ def peer_fault(peer: Peer, work: Workload, device: str) -> str | None:
         )
         right = all((wide(got) - wide(want)).norm() <= 0.05 * wide(want).norm() for got, want in pairs)
     except Exception as error:  # whatever a peer or its compiler raises must not end the run
-        return repr(error)[:200]
+        return f"{type(error).__name__}: {error}".splitlines()[0][:200]
     return None if right else "wrong values"
