@@ -150,8 +150,8 @@ TEST(MapPlan, TilesCanBeLaunchedAndCoverEveryElement) {
     const int lone = plan.grid.threads * (plan.path == scattered ? kScatteredUnroll : 1);
     const int64_t each = plan.tiles ? plan.tiles->tile.rows * plan.tiles->tile.columns : lone;
     ASSERT_GE(plan.grid.blocks * each, arrays.axes.count()) << trial << ", " << plan;
-    // Only small problems are left to the slow path.
-    ASSERT_TRUE(plan.path != elements || shape[1] * shape[2] < 256 ||
+    // Only small problems and short rows do without tiles.
+    ASSERT_TRUE(plan.tiles || (plan.path == scattered && shape[2] < 96) || shape[1] * shape[2] < 256 ||
                 arrays.axes.count() <= int64_t{device.max_threads} * device.multiprocessors)
         << trial << ", " << plan;
   }
@@ -197,6 +197,9 @@ TEST(MovePlan, GathersShortRunsOfWholePacksAlongAnyAxes) {
 
 TEST(MovePlan, TakesLoneElementsWhereRunsAreTooShortForTiles) {
   EXPECT_EQ(plan_move(between_slices(2, 3, 0, 1), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(2, 3, 1, 0), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(2, 13, 0, 1), kH100).path, scattered);
+  EXPECT_EQ(plan_move(between_slices(4, 13, 0, 1), kH100).path, scattered);
   EXPECT_EQ(plan_move(between_slices(2, 49, 1, 0), kH100).path, scattered);
   EXPECT_EQ(plan_move(between_slices(1, 49, 0, 1), kH100).path, scattered);
   EXPECT_EQ(plan_move(between_slices(8, 13, 1, 0), kH100).path, scattered);
