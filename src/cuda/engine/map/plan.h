@@ -11,7 +11,7 @@ namespace eaves::cuda {
 inline constexpr int kMapThreads = 256;
 /// The packs that a thread of map_aligned or map_strided has in flight.
 inline constexpr int kMapUnroll = 2;
-/// The lone elements of a thread on the path `scattered`. Eight were quicker only for bytes (H200).
+/// The lone elements of a thread on the path `scattered`. Eight mainly helped bytes and broadcasts (H200).
 inline constexpr int kScatteredUnroll = 4;
 /// The packs of map_periodic that share one gather.
 inline constexpr int kPeriodicUnroll = 8;
